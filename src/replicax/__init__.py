@@ -1,3 +1,9 @@
 """The tf.distribute programming model on JAX."""
 
+from .cluster.resolvers import SimpleClusterResolver as SimpleClusterResolver
+from .cluster.resolvers import UnionResolver as UnionResolver
+from .cluster.slurm import SlurmClusterResolver as SlurmClusterResolver
+from .cluster.spec import ClusterSpec as ClusterSpec
+from .cluster.tf_config import TFConfigClusterResolver as TFConfigClusterResolver
+
 __version__ = "0.1.0"

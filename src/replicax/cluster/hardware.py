@@ -1,0 +1,56 @@
+"""Which accelerators this machine has, found without starting JAX or using the network."""
+
+from __future__ import annotations
+
+import glob
+import importlib.util
+import os
+import pathlib
+import re
+
+GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+
+_GOOGLE_PCI_VENDOR = "0x1ae0"
+_PCI_STORAGE_AND_NETWORK = ("0x01", "0x02")
+
+
+def gpu_variable() -> str:
+    """The environment variable that chooses a process's GPUs on this machine."""
+    in_use = (name for name in GPU_VARIABLES if name in os.environ)
+    return next(in_use, GPU_VARIABLES[1] if os.path.exists("/dev/kfd") else GPU_VARIABLES[0])
+
+
+def visible_gpus() -> list[str]:
+    """The ids of the GPUs that this process may use, as `gpu_variable()` spells them."""
+    listed = os.environ.get(gpu_variable())
+    if listed is not None:
+        ids = [entry.strip() for entry in listed.split(",")]
+        return [entry for entry in ids if re.match(r"[0-9]|GPU-|MIG-", entry)]
+    nodes = "/dev/dri/renderD*" if os.path.exists("/dev/kfd") else "/dev/nvidia[0-9]*"
+    return [str(index) for index, _ in enumerate(glob.glob(nodes))]
+
+
+def platform_allowed(*names: str) -> bool:
+    """False if `JAX_PLATFORMS` is set and lists none of `names`."""
+    import jax
+
+    platforms = jax.config.jax_platforms
+    return not platforms or any(name.strip() in names for name in platforms.split(","))
+
+
+def has_libtpu() -> bool:
+    """Whether the TPU runtime is installed."""
+    return importlib.util.find_spec("libtpu") is not None or "TPU_LIBRARY_PATH" in os.environ
+
+
+def has_tpu_chips() -> bool:
+    """Whether TPU chips are attached. Google's other PCI devices are disks and network cards."""
+    for device in pathlib.Path("/sys/bus/pci/devices").glob("*"):
+        try:
+            if (device / "vendor").read_text().strip() != _GOOGLE_PCI_VENDOR:
+                continue
+            if not (device / "class").read_text().startswith(_PCI_STORAGE_AND_NETWORK):
+                return bool(glob.glob("/dev/accel*") or glob.glob("/dev/vfio/[0-9]*"))
+        except OSError:
+            continue
+    return False

@@ -1,0 +1,194 @@
+"""Resolvers say what the cluster is and which of its tasks this process is."""
+
+from __future__ import annotations
+
+import abc
+import collections
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from .spec import ClusterSpec, parse_task_index
+
+
+class _Overridable:
+    def __init__(self, read: Callable[[Any], Any]) -> None:
+        self._read = read
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        assigned = vars(instance).get(self._name)
+        return self._read(instance) if assigned is None else assigned
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        vars(instance)[self._name] = value
+
+
+def overridable(read: Callable[[Any], Any]) -> Any:
+    """An attribute that is `read(self)` on each use, unless it was set to other than `None`."""
+    return _Overridable(read)
+
+
+class ClusterResolver(abc.ABC):
+    """The base of all resolvers. Building one starts no JAX backend and opens no socket."""
+
+    task_type: str | None = None
+    task_id: int | None = None
+    rpc_layer: str | None = None
+    environment: str | None = ""
+
+    @abc.abstractmethod
+    def cluster_spec(self) -> ClusterSpec:
+        """The cluster as it is now."""
+
+    def master(
+        self, task_type: str | None = None, task_id: int | None = None, rpc_layer: str | None = None
+    ) -> str:
+        """The address of a task, by default this one, after `rpc_layer://` where that is set."""
+        task_type = self.task_type if task_type is None else task_type
+        task_id = self.task_id if task_id is None else task_id
+        if task_type is None or task_id is None:
+            return ""
+        return self._url(self.cluster_spec().task_address(task_type, task_id), rpc_layer)
+
+    def num_accelerators(
+        self, task_type: str | None = None, task_id: int | None = None, config_proto: Any = None
+    ) -> dict[str, int]:
+        """This host's accelerators by kind, such as `{"GPU": 4}`.
+
+        Where the resolver has to ask JAX, that starts JAX: build the strategy first.
+        """
+        kinds = (device.platform.upper() for device in jax.local_devices())
+        return dict(collections.Counter(kind for kind in kinds if kind != "CPU"))
+
+    def _url(self, address: str, rpc_layer: str | None) -> str:
+        rpc_layer = rpc_layer or self.rpc_layer
+        return f"{rpc_layer}://{address}" if rpc_layer else address
+
+
+class SimpleClusterResolver(ClusterResolver):
+    """A resolver that returns what it was given.
+
+    >>> spec = ClusterSpec({"worker": ["a:2222", "b:2222"]})
+    >>> SimpleClusterResolver(spec, task_type="worker", task_id=1).master("worker", 0)
+    'a:2222'
+    """
+
+    def __init__(
+        self,
+        cluster_spec: ClusterSpec,
+        master: str = "",
+        task_type: str | None = None,
+        task_id: int | None = None,
+        environment: str = "",
+        num_accelerators: Mapping[str, int] | None = None,
+        rpc_layer: str | None = None,
+    ) -> None:
+        if not isinstance(cluster_spec, ClusterSpec):
+            raise TypeError(
+                f"cluster_spec must be a ClusterSpec, but got a {type(cluster_spec).__name__}. "
+                "Wrap it: `rx.ClusterSpec(jobs)`."
+            )
+        if not isinstance(master, str):
+            raise TypeError(f"master must be an address such as 'a:2222', but got {master!r}.")
+        self._cluster_spec = cluster_spec
+        self._master = master
+        self._num_accelerators = dict(num_accelerators or {})
+        self.task_type = task_type
+        self.task_id = None if task_id is None else parse_task_index(task_id)
+        self.environment = environment
+        self.rpc_layer = rpc_layer
+
+    def cluster_spec(self) -> ClusterSpec:
+        return self._cluster_spec
+
+    def master(
+        self, task_type: str | None = None, task_id: int | None = None, rpc_layer: str | None = None
+    ) -> str:
+        """The address of the given task, or else the `master` that the resolver was given."""
+        if task_type is None or task_id is None:
+            return self._url(self._master, rpc_layer)
+        return super().master(task_type, task_id, rpc_layer)
+
+    def num_accelerators(
+        self, task_type: str | None = None, task_id: int | None = None, config_proto: Any = None
+    ) -> dict[str, int]:
+        return dict(self._num_accelerators)
+
+
+class UnionResolver(ClusterResolver):
+    """The clusters of several resolvers as one. All else comes from the first resolver.
+
+    Dense jobs of one name are appended. If any of them is sparse they are merged by index,
+    and an index that two of them hold raises `ValueError`.
+
+    >>> a = SimpleClusterResolver(ClusterSpec({"worker": ["a:2222"]}))
+    >>> b = SimpleClusterResolver(ClusterSpec({"worker": ["b:2222"]}))
+    >>> UnionResolver(a, b).cluster_spec()
+    ClusterSpec({'worker': ['a:2222', 'b:2222']})
+    """
+
+    def __init__(
+        self,
+        *resolvers: ClusterResolver,
+        task_type: str | None = None,
+        task_id: int | None = None,
+        rpc_layer: str | None = None,
+    ) -> None:
+        if not resolvers:
+            raise ValueError("UnionResolver needs at least one resolver.")
+        for resolver in resolvers:
+            if not isinstance(resolver, ClusterResolver):
+                raise TypeError(
+                    f"UnionResolver takes resolvers, but got {resolver!r}. Wrap a ClusterSpec in "
+                    "`rx.SimpleClusterResolver`."
+                )
+        self._resolvers = resolvers
+        self.task_type = task_type
+        self.task_id = None if task_id is None else parse_task_index(task_id)
+        self.rpc_layer = rpc_layer
+
+    task_type = overridable(lambda self: self._resolvers[0].task_type)
+    task_id = overridable(lambda self: self._resolvers[0].task_id)
+    rpc_layer = overridable(lambda self: self._resolvers[0].rpc_layer)
+    environment = overridable(lambda self: self._resolvers[0].environment)
+
+    def cluster_spec(self) -> ClusterSpec:
+        parts = collections.defaultdict(list)
+        for resolver in self._resolvers:
+            for job, tasks in resolver.cluster_spec().as_dict().items():
+                parts[job].append(tasks)
+        return ClusterSpec({job: _merge_tasks(job, tasks) for job, tasks in parts.items()})
+
+    def master(
+        self, task_type: str | None = None, task_id: int | None = None, rpc_layer: str | None = None
+    ) -> str:
+        """The address of the given task, or else the first resolver's master."""
+        if task_type is None or task_id is None:
+            return self._resolvers[0].master(rpc_layer=rpc_layer)
+        return super().master(task_type, task_id, rpc_layer)
+
+    def num_accelerators(
+        self, task_type: str | None = None, task_id: int | None = None, config_proto: Any = None
+    ) -> dict[str, int]:
+        return self._resolvers[0].num_accelerators(task_type, task_id, config_proto)
+
+
+def _merge_tasks(job: str, parts: list[Any]) -> list[str] | dict[int, str]:
+    if all(isinstance(tasks, list) for tasks in parts if tasks):
+        return [address for tasks in parts for address in tasks]
+    merged: dict[int, str] = {}
+    for tasks in parts:
+        for index, address in enumerate(tasks) if isinstance(tasks, list) else tasks.items():
+            if index in merged:
+                raise ValueError(
+                    f"Two resolvers both list {job} {index}, at {merged[index]!r} and "
+                    f"{address!r}. Give the tasks of a sparse job different indices."
+                )
+            merged[index] = address
+    return merged

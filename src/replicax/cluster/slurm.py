@@ -1,0 +1,158 @@
+"""`SlurmClusterResolver`: a cluster from the variables that `srun` sets."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from . import hardware
+from .address import MAX_PORT
+from .resolvers import ClusterResolver
+from .slurm_lists import expand_node_list, expand_task_counts
+from .spec import ClusterSpec
+
+# This task's share, once it is in the environment, and the node's GPUs that it was cut from.
+_narrowed_from: dict[str, list[str]] = {}
+
+
+def slurm_task_count() -> int:
+    """The tasks that `srun` started together with this process: 1 outside a job step.
+
+    A batch script or an `salloc` shell has `SLURM_NTASKS`, but is a single process.
+    """
+    return _number("SLURM_STEP_NUM_TASKS") if "SLURM_STEP_NUM_TASKS" in os.environ else 1
+
+
+class SlurmClusterResolver(ClusterResolver):
+    """The tasks of the current `srun` step.
+
+    Args:
+        jobs: Tasks for each job name; by default all are workers. Jobs take ranks in name order.
+        port_base: The first task's port on each node. The others count up from it.
+        gpus_per_node: By default the GPUs that this process sees.
+        gpus_per_task: By default an equal share of the node's GPUs.
+        tasks_per_node: A count, or a dict from host to count, in place of Slurm's.
+        auto_set_gpu: Whether `cluster_spec()` puts this task's GPUs in `CUDA_VISIBLE_DEVICES`.
+        rpc_layer: The scheme in `master()`.
+    """
+
+    def __init__(
+        self,
+        jobs: Mapping[str, int] | None = None,
+        port_base: int = 8888,
+        gpus_per_node: int | None = None,
+        gpus_per_task: int | None = None,
+        tasks_per_node: int | Mapping[str, int] | None = None,
+        auto_set_gpu: bool = True,
+        rpc_layer: str | None = "grpc",
+    ) -> None:
+        rank, nodes = _read_layout(tasks_per_node)
+        total, most = sum(nodes.values()), max(nodes.values(), default=0)
+        jobs = {"worker": total} if jobs is None else jobs
+        if sum(jobs.values()) != total or min(jobs.values(), default=0) < 0:
+            raise RuntimeError(
+                f"jobs={dict(jobs)} asks for {sum(jobs.values())} tasks, but Slurm started "
+                f"{total}. Make them agree, or leave `jobs` out."
+            )
+        if rank >= total:
+            raise ValueError(f"SLURM_PROCID is {rank}, outside the step's {total} tasks.")
+        if not 0 < port_base <= MAX_PORT + 1 - most:
+            raise ValueError(
+                f"port_base={port_base} gives a bad port to one of a node's {most} tasks. "
+                f"Use a number from 1024 to {MAX_PORT + 1 - most}."
+            )
+        slots = [(host, slot) for host, count in nodes.items() for slot in range(count)]
+        tasks = [(job, index) for job in sorted(jobs) for index in range(jobs[job])]
+        cluster: dict[str, list[str]] = {job: [] for job in sorted(jobs)}
+        for (job, _), (host, slot) in zip(tasks, slots):
+            cluster[job].append(f"{host}:{port_base + slot}")
+
+        self._cluster = ClusterSpec(cluster)
+        self.task_type, self.task_id = tasks[rank]
+        self.rpc_layer = rpc_layer
+        self._auto_set_gpu = auto_set_gpu
+        host, slot = slots[rank]
+        if tasks_per_node is None and "SLURM_LOCALID" in os.environ:
+            slot = _number("SLURM_LOCALID")  # Right under `--distribution=cyclic` too.
+        sharers = 1 if nodes[host] == 1 and gpus_per_node is None else most
+        self._node_gpus = _node_gpus(gpus_per_node)
+        self._gpus = _share(self._node_gpus, slot, sharers, gpus_per_node, gpus_per_task)
+
+    def cluster_spec(self) -> ClusterSpec:
+        if self._auto_set_gpu and self._gpus:
+            share = ",".join(self._gpus)
+            os.environ[hardware.gpu_variable()] = share
+            _narrowed_from[share] = self._node_gpus
+        return self._cluster
+
+    def get_task_info(self) -> tuple[str | None, int | None]:
+        """This process's job name and task index."""
+        return self.task_type, self.task_id
+
+    def num_accelerators(
+        self, task_type: str | None = None, task_id: int | None = None, config_proto: Any = None
+    ) -> dict[str, int]:
+        return {"GPU": len(self._gpus)}
+
+
+def _read_layout(tasks_per_node: int | Mapping[str, int] | None) -> tuple[int, dict[str, int]]:
+    """This process's rank, and the number of tasks on each host in rank order."""
+    in_step = any(name.startswith("SLURM_STEP_") for name in os.environ)
+    if "SLURM_JOB_ID" in os.environ and not in_step and tasks_per_node is None:
+        return 0, {"localhost": 1}
+    rank = _number("SLURM_PROCID")
+    if isinstance(tasks_per_node, Mapping):
+        return rank, dict(tasks_per_node)
+    hosts = expand_node_list(_variable("SLURM_STEP_NODELIST"))
+    if tasks_per_node is not None:
+        return rank, dict.fromkeys(hosts, int(tasks_per_node))
+    counts = expand_task_counts(_variable("SLURM_STEP_TASKS_PER_NODE"))
+    tasks = _number("SLURM_STEP_NUM_TASKS")
+    if len(set(hosts)) != len(counts) or sum(counts) != tasks:
+        raise RuntimeError(
+            f"Slurm's variables disagree: SLURM_STEP_NODELIST has {len(set(hosts))} hosts, "
+            f"SLURM_STEP_TASKS_PER_NODE has {sum(counts)} tasks on {len(counts)} hosts, and "
+            f"SLURM_STEP_NUM_TASKS is {tasks}. Start the script with `srun`, and leave them as "
+            "it sets them."
+        )
+    return rank, dict(zip(hosts, counts))
+
+
+def _node_gpus(gpus_per_node: int | None) -> list[str]:
+    visible = hardware.visible_gpus()
+    visible = _narrowed_from.get(",".join(visible), visible)
+    if gpus_per_node is None or gpus_per_node <= len(visible):
+        return visible[:gpus_per_node]
+    return [str(index) for index in range(gpus_per_node)]
+
+
+def _share(
+    gpus: list[str], slot: int, sharers: int, gpus_per_node: int | None, gpus_per_task: int | None
+) -> list[str]:
+    bound = "SLURM_GPUS_PER_TASK" in os.environ or "SLURM_GPU_BIND" in os.environ
+    if gpus_per_node is None and (bound or len(gpus) < sharers):
+        slot, sharers = 0, 1  # Slurm shows each task only the GPUs that are its own.
+    each = len(gpus) // sharers if gpus_per_task is None else gpus_per_task
+    if each * sharers > len(gpus):
+        raise RuntimeError(
+            f"{sharers} tasks with {each} GPUs each need {each * sharers} GPUs on a node, but it "
+            f"has {len(gpus)}. Lower gpus_per_task, or ask Slurm for more GPUs."
+        )
+    return gpus[slot * each : (slot + 1) * each]
+
+
+def _variable(name: str) -> str:
+    if name not in os.environ:
+        raise RuntimeError(
+            f"{name} is not set, so this process is not a task of a Slurm step. "
+            "Start it with `srun python script.py`."
+        )
+    return os.environ[name]
+
+
+def _number(name: str) -> int:
+    text = _variable(name)
+    if not text.strip().isdecimal():
+        raise ValueError(f"{name} must be a whole number from 0 up, but is {text!r}.")
+    return int(text)
