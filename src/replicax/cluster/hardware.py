@@ -8,6 +8,8 @@ import os
 import pathlib
 import re
 
+import jax
+
 GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
 _GOOGLE_PCI_VENDOR = "0x1ae0"
@@ -30,10 +32,19 @@ def visible_gpus() -> list[str]:
     return [str(index) for index, _ in enumerate(glob.glob(nodes))]
 
 
+def usable_gpus() -> list[str]:
+    """`visible_gpus()`, or none where JAX is told not to use GPUs or has no plugin for them."""
+    plugin = importlib.util.find_spec("jax_plugins") is not None
+    return visible_gpus() if plugin and platform_allowed("cuda", "rocm", "gpu") else []
+
+
+def uses_tpu() -> bool:
+    """Whether JAX will start on TPU chips here."""
+    return platform_allowed("tpu") and has_libtpu() and has_tpu_chips()
+
+
 def platform_allowed(*names: str) -> bool:
     """False if `JAX_PLATFORMS` is set and lists none of `names`."""
-    import jax
-
     platforms = jax.config.jax_platforms
     return not platforms or any(name.strip() in names for name in platforms.split(","))
 

@@ -1,0 +1,1 @@
+"""The `replicax` command: one module for each subcommand."""

@@ -1,0 +1,74 @@
+"""`replicax launch`: a script as several processes on this machine."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+
+from ..cluster.local_job import check_count, local_tasks
+from ..cluster.supervisor import Supervisor, report
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s --workers N [options] script.py [args ...]"
+    add = parser.add_argument
+    add("--workers", type=int, required=True, metavar="N", help="the number of worker processes")
+    add(
+        "--devices-per-worker",
+        type=int,
+        metavar="D",
+        help="GPUs for each worker (default: an equal share), or CPU devices where there is no GPU",
+    )
+    add(
+        "--max-restarts",
+        type=int,
+        default=0,
+        metavar="K",
+        help="start again after a failure, at most K times (default: 0)",
+    )
+    add(
+        "--ps",
+        type=int,
+        default=0,
+        metavar="M",
+        help="start M parameter servers and N serving workers, and run the script once as chief",
+    )
+    add(
+        "--grace-period",
+        type=int,
+        default=30,
+        metavar="SECONDS",
+        help="how long tasks may take to save and end after SIGTERM or Ctrl-C (default: 30)",
+    )
+    add("-m", "--module", action="store_true", help="the script is a module, as in `python -m`")
+    add("script", nargs=argparse.REMAINDER, help="the script, then its arguments, passed as typed")
+
+
+def run(args: argparse.Namespace) -> int:
+    check_count("--workers", args.workers)
+    check_count("--max-restarts", args.max_restarts, least=0)
+    check_count("--ps", args.ps, least=0)
+    check_count("--grace-period", args.grace_period, least=0)
+    if args.devices_per_worker is not None:
+        check_count("--devices-per-worker", args.devices_per_worker)
+    script = args.script[1:] if args.script[:1] == ["--"] else args.script
+    if not script:
+        raise ValueError("Name the script to run: `replicax launch --workers 2 train.py`.")
+    if not args.module and not os.path.exists(script[0]):
+        raise ValueError(
+            f"The script {script[0]!r} does not exist. Give the path of a Python file, without "
+            "`python` before it, or a module after -m."
+        )
+    command = [sys.executable, "-m" if args.module else "--", *script]
+    supervisor = Supervisor(
+        lambda: local_tasks(command, args.workers, args.devices_per_worker, args.ps),
+        args.max_restarts,
+        args.grace_period,
+    )
+    with supervisor.forwarding_signals():
+        failure = supervisor.run()
+    if failure is None:
+        return 0
+    report(f"the job failed: {failure}.")
+    return failure.shell_status
