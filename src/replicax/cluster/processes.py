@@ -73,7 +73,8 @@ class ProcessGroup:
     def running(self) -> list[Task]:
         return [task for task, _ in self._running]
 
-    def start(self, task: Task) -> None:
+    def start(self, task: Task) -> int:
+        """Starts a task, and returns its process id."""
         command = list(task.command)
         if sys.platform == "linux":
             command[:0] = [sys.executable, "-I", "-S", "-c", _DIE_WITH_PARENT, str(os.getpid())]
@@ -90,6 +91,7 @@ class ProcessGroup:
         for pipe, stream in ((process.stdout, "stdout"), (process.stderr, "stderr")):
             assert pipe is not None
             self._pipes.register(pipe, selectors.EVENT_READ, _Relay(task.name, pipe, stream))
+        return process.pid
 
     def poll(self) -> list[Exit]:
         """Relays output for a moment, and returns the tasks that have ended since the last call."""
