@@ -1,0 +1,1 @@
+"""Collectives as pure functions of a value and a group of replicas."""

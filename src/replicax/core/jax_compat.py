@@ -1,0 +1,101 @@
+"""All that depends on JAX's version, or on more than its public API."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core as jex
+from jax.extend import source_info_util
+
+
+def backend_started() -> bool:
+    """Whether JAX has fixed its devices. Asking does not start it."""
+    from jax._src import xla_bridge
+
+    return xla_bridge.backends_are_initialized()
+
+
+current_trace: Callable[[], Any] = functools.partial(jex.find_top_trace, ())
+
+with jax.core.eval_context():
+    _EAGER_TRACE = current_trace()
+
+
+def is_eager() -> bool:
+    """True outside every JAX transformation."""
+    return current_trace() is _EAGER_TRACE
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """Splits a jaxpr, closed or not, into its equations and its constants."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, (jex.Jaxpr, jex.ClosedJaxpr))
+
+
+def scan_counts(eqn: Any) -> tuple[int, int]:
+    """How many operands of a `scan` equation are constants, and how many are carried."""
+    if "num_carry" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+@contextlib.contextmanager
+def equation_context(eqn: Any) -> Iterator[None]:
+    """Gives new equations the source line, profile name and settings of `eqn`."""
+    name_stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=name_stack),
+        eqn.ctx.manager,
+    ):
+        yield
+
+
+def source_line(eqn: Any) -> str:
+    """The user's line that made `eqn`."""
+    return source_info_util.summarize(eqn.source_info)
+
+
+def was_made_by(eqn: Any, function_name: str) -> bool:
+    """Whether a function of this name was on the stack when `eqn` was made."""
+    traceback = eqn.source_info.traceback
+    return traceback is not None and any(
+        frame.function_name == function_name for frame in traceback.frames
+    )
+
+
+def is_backward(eqn: Any) -> bool:
+    """Whether `eqn` was made by the backward pass of `jax.grad`."""
+    return "transpose(" in str(eqn.source_info.name_stack)
+
+
+def has_side_effects(eqn_or_jaxpr: Any) -> bool:
+    """True for callbacks, prints and refs. Using a named axis is no side effect."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn_or_jaxpr.effects)
+
+
+def checks_variance(axis_name: Any) -> bool:
+    """Whether the enclosing `shard_map` has `check_vma=True`."""
+    aval: Any = jax.typeof(jax.lax.axis_index(axis_name))
+    return bool(aval.manual_axis_type.varying)
+
+
+@contextlib.contextmanager
+def tracer_method(name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Replaces a method of all traced arrays by `wrap(method)` for a while."""
+    original = vars(jax.core.Tracer)[name]
+    setattr(jax.core.Tracer, name, wrap(original))
+    try:
+        yield
+    finally:
+        setattr(jax.core.Tracer, name, original)
+
+
+def hide_from_tracebacks(folder: str) -> None:
+    """Makes `source_line` and JAX's own messages point at the user's code, not at `folder`."""
+    source_info_util.register_exclusion(folder)

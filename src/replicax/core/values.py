@@ -1,0 +1,223 @@
+"""Values that are spread over replicas."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+
+from replicax.core import arrays
+from replicax.core.arrays import Shape
+from replicax.core.context import current
+from replicax.core.devices import Device
+from replicax.core.mesh import ReplicaMesh, outside_user_mesh
+from replicax.core.operators import ArrayOperators
+
+
+class ReplicaSpec:
+    """The shape on each replica and the dtype of a PerReplica.
+
+    Equal specs are one object, so that a step finds its program by identity.
+    """
+
+    __slots__ = ("dtype", "is_even", "padded_shape", "programs", "replicas", "shapes")
+
+    def __init__(self, replicas: ReplicaMesh, shapes: tuple[Shape, ...], dtype: Any) -> None:
+        self.replicas = replicas
+        self.shapes = shapes
+        self.dtype = dtype
+        self.padded_shape = arrays.bounding_shape(shapes)
+        self.is_even = len(set(shapes)) == 1
+        self.programs: dict[Any, Any] = {}  # Compiled reductions and gathers of such values.
+
+    @classmethod
+    def of(cls, replicas: ReplicaMesh, shapes: Sequence[Shape], dtype: Any) -> "ReplicaSpec":
+        key = (cls, tuple(shapes), dtype)
+        return replicas.cache.get(key) or replicas.cache.setdefault(
+            key, cls(replicas, key[1], dtype)
+        )
+
+    def wrap(self, array: Any) -> "PerReplica":
+        """A PerReplica over `array`, which is padded and has the leading replica axis."""
+        value = object.__new__(PerReplica)
+        value._array = array
+        value._spec = self
+        return value
+
+    def on(self, replicas: ReplicaMesh) -> "ReplicaSpec":
+        """The same spec for another strategy's replicas, which must be on the same devices."""
+        if replicas is self.replicas:
+            return self
+        if not replicas.split.is_equivalent_to(self.replicas.split, 1):
+            raise ValueError(
+                f"This PerReplica belongs to another strategy: it has {self.replicas.size} "
+                f"values on other devices than these {replicas.size} replicas. Make it with the "
+                "strategy that uses it, or `gather` it and distribute it again."
+            )
+        return ReplicaSpec.of(replicas, self.shapes, self.dtype)
+
+    def __str__(self) -> str:
+        shapes = self.shapes[:1] if self.is_even else self.shapes
+        return " | ".join(arrays.describe(shape, self.dtype) for shape in shapes)
+
+
+class PerReplica:
+    """One array for each replica: what `Strategy.run` returns and distributed batches hold.
+
+    Pass it to `run`, `reduce`, `gather` or `local_results`. The replicas' shapes may differ.
+    Made directly, it belongs to the strategy in scope, or else lies on the first devices.
+
+    >>> value = rx.PerReplica([[1, 2], [3, 4]])
+    >>> value.array.tolist()
+    [[1, 2], [3, 4]]
+    """
+
+    __slots__ = ("__weakref__", "_array", "_spec")
+    _array: Any
+    _spec: ReplicaSpec
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        values = list(values)
+        if current.strategy is not None:
+            replicas = current.strategy._replicas
+        else:
+            replicas = ReplicaMesh.over(jax.local_devices()[: max(len(values), 1)])
+        if len(values) != (count := len(replicas.local_devices)):
+            raise ValueError(
+                f"A PerReplica needs one value for each replica, but got {len(values)} for "
+                f"{count}. Use `strategy.distribute_values_from_function`."
+            )
+        made = per_replica_from(replicas, values, "A PerReplica's value")
+        self._array, self._spec = made._array, made._spec
+
+    @staticmethod
+    @outside_user_mesh
+    def from_array(array: Any, strategy: Any) -> "PerReplica":
+        """Gives replica i `array[i]`. An array from `jax.pmap` is not copied."""
+        replicas: ReplicaMesh = strategy._replicas
+        array = arrays.as_array(array, "The array")
+        if array.shape[:1] != (replicas.size,):
+            raise ValueError(
+                f"`from_array` needs a leading axis of {replicas.size}, one entry for each "
+                f"replica, but the shape is {array.shape}. To split rows, use "
+                "`strategy.distribute_dataset`."
+            )
+        sharding = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
+        if sharding != replicas.split:
+            array = replicas.place(array, replicas.split)
+        return ReplicaSpec.of(replicas, [array.shape[1:]] * replicas.size, array.dtype).wrap(array)
+
+    @property
+    def array(self) -> jax.Array:
+        """All values as one array with a leading replica axis, as `jax.pmap` takes it. No copy."""
+        if not self._spec.is_even:
+            raise ValueError(
+                f"The replicas' shapes differ ({self._spec}), so they make no single array. Use "
+                "`strategy.gather(value, axis=0)` or `strategy.local_results(value)`."
+            )
+        return self._array
+
+    @property
+    @outside_user_mesh
+    def values(self) -> tuple[jax.Array, ...]:
+        """The value of each replica in this process, on its device."""
+        replicas, shapes = self._spec.replicas, self._spec.shapes
+        if isinstance(self._array, jax.core.Tracer):
+            return tuple(arrays.crop_to(self._array[i], shape) for i, shape in enumerate(shapes))
+        blocks = zip(replicas.local_devices, replicas.local_blocks(self._array))
+        return tuple(arrays.crop_to(jax.lax.squeeze(x, (0,)), shapes[i]) for i, x in blocks)
+
+    @property
+    def dtype(self) -> Any:
+        return self._spec.dtype
+
+    def block_until_ready(self) -> "PerReplica":
+        self._array.block_until_ready()
+        return self
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            "A PerReplica holds one value for each replica, so it cannot act as one number or "
+            "array. Combine them first with `strategy.reduce('sum', value, axis=None)` or "
+            "`strategy.gather(value, axis=0)`, or pass it to `strategy.run` in `args`."
+        )
+
+    __float__ = __int__ = __bool__ = __array__ = __jax_array__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = __rmatmul__ = _refuse
+    __truediv__ = __rtruediv__ = __pow__ = __neg__ = __lt__ = __gt__ = __le__ = __ge__ = _refuse
+
+    def __format__(self, spec: str) -> str:
+        return self._refuse() if spec else repr(self)
+
+    def __repr__(self) -> str:
+        return f"PerReplica({self._spec} on {self._spec.replicas.size} replicas)"
+
+
+@outside_user_mesh
+def per_replica_from(replicas: ReplicaMesh, values: Sequence[Any], what: str) -> PerReplica:
+    """A PerReplica from the value of each local replica. All hosts must call it."""
+    blocks = [arrays.as_array(value, what) for value in values]
+    dtype = blocks[0].dtype
+    if any(block.dtype != dtype for block in blocks):
+        # An empty list has no dtype of its own.
+        dtype = jnp.result_type(*([b.dtype for b in blocks if b.size] or [dtype]))
+    mine = [[i, list(block.shape)] for i, block in zip(replicas.local_devices, blocks)]
+    by_id = {i: tuple(shape) for host in replicas.hosts.share("values", mine) for i, shape in host}
+    shapes = [by_id[i] for i in range(replicas.size)]
+    if len({len(shape) for shape in shapes}) > 1:
+        raise ValueError(
+            f"{what} has the shapes {shapes} on the replicas. Lengths may differ, but give each "
+            "the same number of axes."
+        )
+    spec = ReplicaSpec.of(replicas, shapes, dtype)
+    padded = [arrays.pad_to(block.astype(dtype), spec.padded_shape) for block in blocks]
+    if any(isinstance(block, jax.core.Tracer) for block in padded):
+        return spec.wrap(jnp.stack(padded))
+    return spec.wrap(replicas.stack(padded))
+
+
+class Mirrored(ArrayOperators):
+    """An array that is the same on several devices, as `extended.reduce_to` returns it."""
+
+    __slots__ = ("_array", "_devices")
+
+    def __init__(self, array: Any, devices: Sequence[Device]) -> None:
+        self._array = array
+        self._devices = tuple(devices)
+
+    @property
+    def values(self) -> tuple[jax.Array, ...]:
+        """The copy on each device of this process."""
+        if isinstance(self._array, jax.core.Tracer) or current.frame is not None:
+            return (self._array,) * len(self._devices)
+        held = {shard.device: shard.data for shard in self._array.addressable_shards}
+        return tuple(held[device] for device in self._devices if device in held)
+
+    @property
+    def shape(self) -> Shape:
+        return self._array.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self._array.dtype
+
+    def __jax_array__(self) -> jax.Array:
+        return self._array
+
+    def __repr__(self) -> str:
+        return f"Mirrored({arrays.describe(self.shape, self.dtype)} on {len(self._devices)} devices)"
+
+
+# Any JAX function sees the plain array.
+jax.tree_util.register_pytree_node(
+    Mirrored, lambda value: ((value._array,), None), lambda _, children: next(iter(children))
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class ValueContext:
+    """Tells the function given to `distribute_values_from_function` which replica it serves."""
+
+    replica_id_in_sync_group: int = 0
+    num_replicas_in_sync: int = 1

@@ -1,0 +1,105 @@
+"""`rx.function`: a whole cross-replica function as one program."""
+
+import functools
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar, overload
+
+import jax
+
+from replicax.core.context import current
+from replicax.core.mesh import default_replicas, outside_user_mesh
+from replicax.core.values import ReplicaSpec
+from replicax.tracing.arguments import Arguments
+from replicax.tracing.cache import ProgramCache, function_name
+from replicax.tracing.iterator_feed import IteratorFeed
+from replicax.tracing.program import Program
+from replicax.tracing.trace import record
+from replicax.variables.frame import Frame
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@outside_user_mesh
+def build_function(fn: Callable[..., Any], arguments: Arguments) -> Program:
+    """Traces `fn` on whole arrays, in the caller's context."""
+    kinds = arguments.array_kinds
+
+    def call(values: Sequence[Any]) -> Any:
+        for kind in kinds:
+            if isinstance(kind, ReplicaSpec):
+                current.frame.use(kind.replicas)
+        args, kwargs = arguments.with_arrays(
+            [k.wrap(x) if isinstance(k, ReplicaSpec) else x for k, x in zip(kinds, values)]
+        )
+        return fn(*args, **kwargs)
+
+    avals = [
+        jax.core.ShapedArray((kind.replicas.size, *kind.padded_shape), kind.dtype)
+        if isinstance(kind, ReplicaSpec)
+        else jax.core.ShapedArray(kind.shape, kind.dtype, kind.weak_type)
+        for kind in kinds
+    ]
+    in_scope = current.strategy and current.strategy._replicas
+    trace, frame = record(call, avals, lambda: Frame(in_scope, is_step=False))
+    replicas = frame.replicas or default_replicas()
+    wrappers = trace.results.wrappers
+    return Program(function_name(fn), trace.replay, trace, wrappers, arguments, replicas)
+
+
+class Function:
+    """What `rx.function` returns."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self._fn = fn
+        self._programs = ProgramCache()
+        self._feed = IteratorFeed(fn)
+        functools.update_wrapper(self, fn, updated=())
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if current.frame is not None or current.replica is not None:
+            return self._fn(*args, **kwargs)
+        for value in (*args, *kwargs.values()):
+            if hasattr(type(value), "__next__"):
+                return self._feed.call(self._compiled, args, kwargs)
+        return self._compiled(self._fn, args, kwargs)
+
+    def _compiled(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        arguments = Arguments(args, kwargs)
+        scope = current.strategy and current.strategy._replicas, current.update_device
+        return self._programs.program(fn, arguments, build_function, scope)(arguments.arrays)
+
+    def __reduce__(self) -> Any:
+        return Function, (self._fn,)
+
+
+@overload
+def function(func: Callable[P, T], **options: Any) -> Callable[P, T]: ...
+@overload
+def function(**options: Any) -> Callable[[Callable[P, T]], Callable[P, T]]: ...
+def function(func: Any = None, **options: Any) -> Any:
+    """Compiles a cross-replica function, with its `run`s, `reduce`s and writes, into one program.
+
+    Arguments are traced or static as in `Strategy.run`. An iterator argument advances on each
+    call by as many items as the function takes. TensorFlow's `jit_compile`, `autograph`,
+    `reduce_retracing` and `input_signature` are accepted and change nothing.
+
+    >>> strategy = rx.MirroredStrategy(jax.devices()[:4])
+    >>> @rx.function
+    ... def total(x):
+    ...     return strategy.reduce("sum", strategy.run(lambda x: 2 * x, args=(x,)), axis=None)
+    >>> int(total(3))
+    24
+    """
+    ignored = {"jit_compile", "autograph", "reduce_retracing", "input_signature"}
+    if unknown := sorted(set(options) - ignored):
+        raise TypeError(f"`rx.function` has no option {unknown[0]!r}. Leave it out.")
+    if func is None:
+        return function
+    if not callable(func):
+        raise TypeError(f"`rx.function` needs a function, but got {func!r:.80}.")
+    return Function(func)

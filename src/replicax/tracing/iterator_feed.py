@@ -1,0 +1,110 @@
+"""Lets an `rx.function` call `next` on an iterator argument, as TensorFlow programs do.
+
+The first call runs uncompiled and counts the items that it takes. Later calls take that many
+ahead and pass them to the compiled function. Where the data ends early, or the function does
+more with the iterator than `next`, it runs uncompiled again, so no item is lost or repeated.
+"""
+
+import collections
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from replicax.tracing.arguments import Arguments
+
+
+class _NeedsSource(BaseException):
+    """The traced function asks for more than the items that were taken ahead."""
+
+
+@jax.tree_util.register_pytree_node_class
+class _Items(Iterator[Any]):
+    """Stands in for an iterator: the items taken ahead, then those of `source`, if given."""
+
+    def __init__(self, items: Sequence[Any], source: Any = None) -> None:
+        self.items = collections.deque(items)
+        self.source = source
+        self.taken = 0
+        self.is_countable = True
+
+    def __next__(self) -> Any:
+        self.taken += 1
+        if self.items:
+            return self.items.popleft()
+        try:
+            return next(self._real())
+        except StopIteration:
+            self.is_countable = False
+            raise
+
+    get_next = __next__
+
+    def get_next_as_optional(self) -> Any:
+        self.is_countable = False
+        return self._real().get_next_as_optional()
+
+    def _real(self) -> Any:
+        if self.source is None:
+            raise _NeedsSource
+        return self.source
+
+    def tree_flatten(self) -> tuple[Sequence[Any], None]:
+        return tuple(self.items), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, items: Sequence[Any]) -> "_Items":
+        return cls(items)
+
+
+class IteratorFeed:
+    """Calls one function with iterators among its arguments."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self._fn = fn
+        self._counts: dict[Any, list[int]] = {}
+
+        def taking_all(*args: Any, **kwargs: Any) -> Any:
+            result = fn(*args, **kwargs)
+            _require_all_taken([*args, *kwargs.values()])
+            return result
+
+        taking_all.__name__ = getattr(fn, "__name__", "function")
+        self._taking_all = taking_all
+
+    def call(self, compiled: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        values = [*args, *kwargs.values()]
+        sources = {id(x): x for x in values if hasattr(type(x), "__next__")}
+        position = {key: i for i, key in enumerate(sources)}
+
+        def replaced(stand_ins: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+            new = [stand_ins[position[id(x)]] if id(x) in sources else x for x in values]
+            return new[: len(args)], dict(zip(kwargs, new[len(args) :]))
+
+        signature = Arguments(*replaced([None] * len(sources))).signature
+        counts = self._counts.get(signature)
+        ahead = [
+            list(itertools.islice(source, count))
+            for source, count in zip(sources.values(), counts or itertools.repeat(0))
+        ]
+        is_distinct = len(sources) == sum(id(x) in sources for x in values)
+        if counts == [len(items) for items in ahead]:
+            try:
+                return compiled(self._taking_all, *replaced([_Items(items) for items in ahead]))
+            except _NeedsSource:
+                pass
+        live = [_Items(items, source) for items, source in zip(ahead, sources.values())]
+        new_args, new_kwargs = replaced(live)
+        result = self._taking_all(*new_args, **new_kwargs)
+        if is_distinct and all(items.is_countable for items in live):
+            self._counts[signature] = [items.taken for items in live]
+        return result
+
+
+def _require_all_taken(values: Sequence[Any]) -> None:
+    if any(isinstance(value, _Items) and value.items for value in values):
+        raise RuntimeError(
+            "This `rx.function` takes fewer items from its iterator than it did on its first "
+            "call, so some would be lost. Call `next` outside it and pass the items in."
+        )

@@ -1,0 +1,146 @@
+"""Builds the program that runs a step on every replica."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from replicax.core.arrays import Shape
+from replicax.core.context import warn
+from replicax.core.mesh import ReplicaMesh, outside_user_mesh
+from replicax.core.values import ReplicaSpec
+from replicax.tracing import uneven
+from replicax.tracing.arguments import Arguments
+from replicax.tracing.cache import code_of, function_name
+from replicax.tracing.checks import check_step
+from replicax.tracing.program import Program
+from replicax.tracing.trace import Trace, record
+from replicax.variables.cell import Cell
+from replicax.variables.frame import Frame
+
+
+def warn_of_equal_weights(what: str) -> None:
+    warn(
+        f"{what} weighs replicas equally, but this batch is uneven, so the result differs from "
+        "one device's. To weigh by rows, use `rx.compute_average_loss`, `ctx.moments` or "
+        "`strategy.reduce(..., axis=0)`."
+    )
+
+
+@outside_user_mesh
+def build_step(
+    fn: Callable[..., Any],
+    arguments: Arguments,
+    replicas: ReplicaMesh,
+    new_context: Callable[[], dict[str, Any]],
+) -> Program:
+    """Traces and checks `fn`. `new_context` gives the fields of the context for each trace."""
+    kinds = [k.on(replicas) if isinstance(k, ReplicaSpec) else k for k in arguments.array_kinds]
+    found = []
+
+    def trace_under_axis() -> None:
+        found.append(_trace_step(fn, arguments, kinds, replicas, new_context))
+
+    with replicas.hosts.compiling():
+        jax.eval_shape(replicas.shard_map(trace_under_axis, (), None))
+    ((trace, shapes),) = found
+    dtypes = [aval.dtype for aval in trace.jaxpr.out_avals]
+    wrappers = [
+        ReplicaSpec.of(replicas, each, dtype) if replicas.size > 1 else None
+        for each, dtype in zip(shapes, dtypes)
+    ]
+    body = _mapped(trace, [isinstance(kind, ReplicaSpec) for kind in kinds], replicas)
+    return Program(function_name(fn), body, trace, wrappers, arguments, replicas)
+
+
+def _trace_step(
+    fn: Callable[..., Any],
+    arguments: Arguments,
+    kinds: Sequence[Any],
+    replicas: ReplicaMesh,
+    new_context: Callable[[], dict[str, Any]],
+) -> tuple[Trace, list[list[Shape]]]:
+    def call(values: Sequence[Any]) -> Any:
+        args, kwargs = arguments.with_arrays(values)
+        return fn(*args, **kwargs)
+
+    def avals_on(replica: int) -> tuple[Any, ...]:
+        return tuple(
+            jax.core.ShapedArray(kind.shapes[replica], kind.dtype)
+            if isinstance(kind, ReplicaSpec)
+            else jax.core.ShapedArray(kind.shape, kind.dtype, kind.weak_type)
+            for kind in kinds
+        )
+
+    def record_for(avals: Sequence[Any], lengths: Any = None) -> Trace:
+        trace, frame = record(
+            call,
+            avals,
+            lambda: Frame(replicas, is_step=True, lengths_on_replicas=lengths),
+            **new_context(),
+        )
+        if any(isinstance(wrapper, ReplicaSpec) for wrapper in trace.results.wrappers):
+            raise TypeError("The step returns a PerReplica that it closed over. Pass it in `args`.")
+        if lengths:
+            equal_weights.extend(frame.equal_weights)
+            equal_weights.extend(["`lax.pmean`"] * uneven.uses_pmean(trace, replicas))
+        return trace
+
+    equal_weights: list[str] = []
+    is_even = all(kind.is_even for kind in kinds if isinstance(kind, ReplicaSpec))
+    if is_even:
+        trace = record_for(avals_on(0))
+        results = trace.split_outputs(trace.jaxpr.out_avals)[0]
+        shapes = [[aval.shape] * replicas.size for aval in results]
+    else:
+        classes = uneven.ShapeClasses([avals_on(i) for i in range(replicas.size)])
+        trace, shapes = uneven.trace_uneven(record_for, classes, replicas)
+    if replicas.size > 1:
+        check_step(trace, [isinstance(kind, ReplicaSpec) for kind in kinds], replicas, not is_even)
+    if equal_weights and (key := ("warned", code_of(fn))) not in replicas.cache:
+        replicas.cache[key] = True
+        warn_of_equal_weights(equal_weights[0])
+    return trace, shapes
+
+
+def _mapped(trace: Trace, per_replica: Sequence[bool], replicas: ReplicaMesh) -> Any:
+    """The trace under `shard_map`, as a function of stored arrays."""
+    split, whole = replicas.split.spec, PartitionSpec()
+    stacks_results = replicas.size > 1
+
+    def specs(cells: Sequence[Cell]) -> list[list[PartitionSpec]]:
+        return [[layout.replica_spec(replicas) for layout in cell.layouts] for cell in cells]
+
+    def on_replica(stored: Sequence[Sequence[Any]], args: Sequence[Any]) -> Any:
+        state = {
+            cell: [_own(x, layout.per_replica) for x, layout in zip(values, cell.layouts)]
+            for cell, values in zip(trace.cells, stored)
+        }
+        results, final = trace.replay(state, list(map(_own, args, per_replica)))
+        stacked = [
+            [_stacked(x, layout.per_replica) for x, layout in zip(values, cell.layouts)]
+            for cell, values in final.items()
+        ]
+        return [_stacked(x, stacks_results) for x in results], stacked
+
+    mapped = replicas.shard_map(
+        on_replica,
+        (specs(trace.cells), [split if flag else whole for flag in per_replica]),
+        (split if stacks_results else whole, specs(trace.written)),
+    )
+
+    def body(state: Mapping[Cell, Sequence[Any]], args: Sequence[Any]) -> Any:
+        results, final = mapped([list(state[cell]) for cell in trace.cells], list(args))
+        return results, dict(zip(trace.written, final))
+
+    return body
+
+
+def _own(x: Any, is_stacked: bool) -> Any:
+    return lax.squeeze(x, (0,)) if is_stacked else x
+
+
+def _stacked(x: Any, stack: bool) -> Any:
+    return lax.expand_dims(x, (0,)) if stack else x

@@ -1,0 +1,106 @@
+"""Records a Python function, with its use of Variables, as a pure jaxpr."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from replicax.core import arrays, jaxprs
+from replicax.core.context import entered_for_tracing
+from replicax.core.markers import marker_p
+from replicax.core.values import Mirrored, PerReplica
+from replicax.tracing.discharge import without_refs
+from replicax.variables.cell import Cell
+from replicax.variables.frame import Frame, cell_input_p
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    """The pytree that a function returned, with its arrays taken out."""
+
+    tree: Any
+    static_leaves: dict[int, Any]
+    wrappers: tuple[Any, ...]  # For each array: its ReplicaSpec, a Mirrored's devices, or None.
+
+    @classmethod
+    def of(cls, result: Any) -> tuple["Results", list[Any]]:
+        leaves, tree = jax.tree.flatten(result, lambda node: isinstance(node, Mirrored))
+        static, wrappers, found = {}, [], []
+        for index, leaf in enumerate(leaves):
+            wrapper: Any = None
+            if isinstance(leaf, PerReplica):
+                wrapper, leaf = leaf._spec, leaf._array
+            elif isinstance(leaf, Mirrored):
+                wrapper, leaf = leaf._devices, leaf._array
+            elif not isinstance(leaf, arrays.ARRAY_TYPES + arrays.NUMBER_TYPES):
+                static[index] = leaf
+                continue
+            wrappers.append(wrapper)
+            found.append(arrays.strongly_typed(leaf))
+        return cls(tree, static, tuple(wrappers)), found
+
+    def build(self, values: Sequence[Any]) -> Any:
+        if not self.static_leaves:
+            return self.tree.unflatten(values)
+        remaining, static = iter(values), self.static_leaves
+        return self.tree.unflatten(
+            static[i] if i in static else next(remaining) for i in range(self.tree.num_leaves)
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """A jaxpr from the array arguments to the results, followed by each written Cell's arrays."""
+
+    jaxpr: Any
+    results: Results
+    cells: tuple[Cell, ...]
+    written: tuple[Cell, ...]
+
+    def split_outputs(self, outputs: Sequence[Any]) -> tuple[list[Any], dict[Cell, list[Any]]]:
+        """The results, and what belongs to each written Cell."""
+        remaining = iter(outputs)
+        results = [next(remaining) for _ in self.results.wrappers]
+        return results, {cell: [next(remaining) for _ in cell.layouts] for cell in self.written}
+
+    def replay(
+        self, state: Mapping[Cell, Sequence[Any]], args: Sequence[Any]
+    ) -> tuple[list[Any], dict[Cell, list[Any]]]:
+        """Runs the jaxpr on these arrays for its Cells and its arguments."""
+
+        def rule(eqn: Any, operands: list[Any]) -> Sequence[Any]:
+            if eqn.primitive is cell_input_p:
+                return state[eqn.params["cell"]]
+            return operands if eqn.primitive is marker_p else jaxprs.bind(eqn, operands)
+
+        return self.split_outputs(jaxprs.evaluate(self.jaxpr, args, rule))
+
+    @property
+    def is_reusable(self) -> bool:
+        """False if the function closed over a value of an enclosing trace."""
+        return not any(isinstance(const, jax.core.Tracer) for const in self.jaxpr.consts)
+
+
+def record(
+    call: Callable[[Sequence[Any]], Any],
+    avals: Sequence[Any],
+    new_frame: Callable[[], Frame],
+    **context: Any,
+) -> tuple[Trace, Frame]:
+    """Traces `call(arrays)` in a new Frame, with these fields of the context set."""
+    found = []
+
+    def flat(*inputs: Any) -> list[Any]:
+        frame = new_frame()
+        with entered_for_tracing(frame=frame, **context):
+            results, outputs = Results.of(call(inputs))
+            found.append((frame, results))
+            return outputs + [x for cell in frame.written for x in frame.read(cell)]
+
+    jaxpr = jax.make_jaxpr(flat)(*avals)
+    ((frame, results),) = found
+    if frame.has_refs:
+        with_refs = jaxpr
+        jaxpr = jax.make_jaxpr(lambda *inputs: without_refs(with_refs, inputs))(*avals)
+    return Trace(jaxpr, results, tuple(frame.cells), tuple(frame.written)), frame

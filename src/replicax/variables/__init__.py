@@ -1,0 +1,1 @@
+"""Variables: their placement on devices, and reading and writing them in and out of steps."""

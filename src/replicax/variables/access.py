@@ -1,0 +1,161 @@
+"""The rules for reading and writing a Cell in each context."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from replicax.collectives import combining, ops
+from replicax.collectives.group import Group
+from replicax.core import arrays, jax_compat
+from replicax.core.context import current
+from replicax.core.enums import ReduceOp, VariableAggregation
+from replicax.core.markers import Note, mark
+from replicax.core.mesh import outside_user_mesh
+from replicax.core.values import ReplicaSpec
+from replicax.variables import blocks, storage
+from replicax.variables.cell import Cell, state_lock
+
+# From the old value and the argument to the new value. None replaces the old value.
+Update: TypeAlias = Callable[[Any, Any], Any] | None
+
+
+def in_step() -> bool:
+    return current.frame is not None and current.frame.is_step
+
+
+def require_no_bare_jit(name: str) -> None:
+    """Refuses a trace that replicax does not own, which would keep today's value for ever."""
+    if not jax_compat.is_eager() and isinstance(mark([0], Note.TRACED)[0], jax.core.Tracer):
+        raise RuntimeError(
+            f"{name} is used under `jax.jit`, `pmap` or `lax` control flow outside replicax, "
+            "which would freeze its value. Use `rx.function` or `strategy.run` instead, or pass "
+            "`variable.value` in as an argument."
+        )
+
+
+def stored_arrays(cell: Cell) -> list[jax.Array]:
+    """This replica's blocks inside a step, and the stored arrays anywhere else."""
+    if current.frame is not None:
+        return current.frame.read(cell)
+    require_no_bare_jit(cell.name)
+    return cell.lend()
+
+
+def _has_own_copy() -> bool:
+    return current.replica is not None or current.update_device is not None
+
+
+def read(cell: Cell, aggregation: VariableAggregation) -> list[jax.Array]:
+    """The Variable's arrays, whole, as the calling context sees them."""
+    layouts = cell.layouts
+    if all(layout.is_mirrored for layout in layouts):
+        return stored_arrays(cell)
+    assert cell.replicas is not None
+    replicas, per_replica = cell.replicas, layouts[0].per_replica
+    if per_replica and in_step() and _has_own_copy():
+        return stored_arrays(cell)
+    if per_replica and aggregation is VariableAggregation.NONE:
+        raise ValueError(
+            f"{cell.name} has a value on each replica and no aggregation, so it has no single "
+            "value. Give it an `aggregation`, or use `strategy.local_results(variable)`."
+        )
+    pairs = list(zip(stored_arrays(cell), layouts))
+    if in_step() and per_replica:
+        return [aggregate(aggregation, x, Group.of(replicas)) for x, _ in pairs]
+    if in_step():
+        return [blocks.gather(x, lay.split, replicas) if lay.split else x for x, lay in pairs]
+    if current.frame is None:
+        replicas.hosts.announce(f"read {cell.name}")
+    if not per_replica:
+        return [storage.whole_of(x, layout, cell) for x, layout in pairs]
+    specs = [ReplicaSpec.of(replicas, [lay.shape] * replicas.size, lay.dtype) for lay in layouts]
+    if aggregation is VariableAggregation.ONLY_FIRST_REPLICA:
+        return [combining.first_replica(spec)(x) for spec, (x, _) in zip(specs, pairs)]
+    op = ReduceOp(aggregation.name)
+    return [combining.reducer(spec, op, None)(x) for spec, (x, _) in zip(specs, pairs)]
+
+
+def aggregate(aggregation: VariableAggregation, x: Any, group: Group) -> jax.Array:
+    if aggregation is VariableAggregation.ONLY_FIRST_REPLICA:
+        return ops.broadcast(x, group)
+    return ops.all_reduce(ReduceOp(aggregation.name), x, group)
+
+
+def write(
+    cell: Cell, aggregation: VariableAggregation, values: Sequence[Any], update: Update
+) -> None:
+    """Applies checked, whole `values` to the Variable, by the rules of the calling context."""
+    is_total = (
+        aggregation is VariableAggregation.SUM
+        and any(layout.per_replica for layout in cell.layouts)
+        and not _has_own_copy()
+    )
+    if is_total and update is not None:
+        raise ValueError(
+            f"{cell.name} is a sum over replicas, so outside a step it can only be set. Add to "
+            "it inside `strategy.run`, or use `variable.assign(variable.value + x)`."
+        )
+    frame = current.frame
+    if frame is None:
+        _write_now(cell, values, update, is_total)
+        return
+    old = frame.read(cell) if update else ()
+    if frame.is_step:
+        new = _blocks_to_write(cell, aggregation, values, is_total)
+    else:
+        new = _to_stored(cell, values, is_total)
+    frame.write(cell, list(map(update, old, new)) if update else new)
+
+
+def _to_stored(cell: Cell, values: Sequence[Any], is_total: bool) -> list[jax.Array]:
+    pairs = zip(values, cell.layouts)
+    return [storage.stored_from(x, layout, cell, is_total=is_total) for x, layout in pairs]
+
+
+@outside_user_mesh
+def _write_now(cell: Cell, values: Sequence[Any], update: Update, is_total: bool) -> None:
+    require_no_bare_jit(cell.name)
+    if not jax_compat.is_eager():
+        values = mark(jax.lax.stop_gradient(list(values)), Note.MIRRORED_WRITE, cell.name)
+    if any(isinstance(x, jax.core.Tracer) for x in values):
+        raise RuntimeError(
+            f"{cell.name} is given a traced value outside replicax. Write it inside "
+            "`rx.function` or `strategy.run`."
+        )
+    if cell.owner is not None:
+        values = cell.owner.hosts.agree_on_write(cell.name, list(values))
+    with jax.core.eval_context(), state_lock:
+        new = _to_stored(cell, values, is_total)
+        if update:
+            cell.require_value()
+            if cell.owner is None:  # The two may lie on different devices.
+                new = [
+                    jax.device_put(x, old.sharding) if old.committed else x
+                    for x, old in zip(new, cell.arrays)
+                ]
+            new = list(map(update, cell.arrays, new))
+        cell.store(new)
+        cell.lent = False
+
+
+def _blocks_to_write(
+    cell: Cell, aggregation: VariableAggregation, values: Sequence[Any], is_total: bool
+) -> list[jax.Array]:
+    replicas = current.frame.replicas
+    group = Group.of(replicas)
+    from_replicas = current.replica is not None and current.update_device is None
+    written = []
+    for value, layout in zip(values, cell.layouts):
+        x = arrays.strongly_typed(value)
+        if from_replicas and not layout.per_replica and aggregation is not VariableAggregation.NONE:
+            if aggregation is VariableAggregation.MEAN:
+                current.frame.equal_weights.append(f"The MEAN aggregation of {cell.name}")
+            x = jnp.asarray(aggregate(aggregation, x, group), layout.dtype)
+        if layout.split or is_total:
+            (x,) = mark([x], Note.MIRRORED_WRITE, cell.name)
+        if is_total:
+            x = blocks.exact_share(x, group.rank(), group.size)
+        written.append(blocks.take(x, layout.split, replicas) if layout.split else x)
+    return written

@@ -1,0 +1,93 @@
+"""The device buffers of one Variable, and who else may hold them."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from replicax.core.devices import Device
+from replicax.core.mesh import ReplicaMesh
+from replicax.variables.layout import Layout
+
+# Held from handing buffers to a program until its results are stored, so that no other thread
+# reads a donated buffer.
+state_lock = threading.RLock()
+
+
+class Cell:
+    """A Variable's arrays as they are stored. Compiled programs hold Cells, never Variables.
+
+    With `replicas`, the arrays lie on them as the layouts say. Without, they are whole, and each
+    program brings them to its own replicas: from `home` and back if there is one, else for good.
+    """
+
+    __slots__ = (
+        "arrays",
+        "home",
+        "layouts",
+        "lent",
+        "name",
+        "owner",
+        "released",
+        "replicas",
+        "visiting",
+    )
+    releases = 0  # Counts all Cells that lost their Variable, so that programs notice in O(1).
+
+    def __init__(
+        self,
+        name: str,
+        layouts: Sequence[Layout],
+        owner: ReplicaMesh | None,
+        home: Device | None = None,
+    ) -> None:
+        self.name = name
+        self.layouts = tuple(layouts)
+        self.owner = owner  # The replicas of the strategy that made the Variable.
+        self.home = home
+        self.replicas = owner if home is None else None
+        self.visiting: ReplicaMesh | None = None
+        self.arrays: Any = None  # None until the Variable has a value.
+        self.lent = False  # Someone else may hold the buffers, so they must not be donated.
+        self.released = False
+
+    def require_value(self) -> None:
+        if self.arrays is None:
+            raise RuntimeError(
+                f"{self.name} was made from shapes alone and has no value yet. Assign one, or "
+                "restore it from a checkpoint."
+            )
+
+    def lend(self) -> list[jax.Array]:
+        """The arrays, which stay valid whatever is written later."""
+        with state_lock:
+            self.require_value()
+            self.lent = True
+            return list(self.arrays)
+
+    def store(self, arrays: Sequence[jax.Array]) -> None:
+        """Replaces the arrays with ones that already lie as `shardings` says."""
+        with state_lock:
+            self.arrays, self.lent, self.visiting = list(arrays), True, None
+
+    def shardings(self) -> list[Any]:
+        """Where each array is stored between steps; None if it goes wherever it is used."""
+        if self.replicas is not None:
+            return [layout.stored_sharding(self.replicas) for layout in self.layouts]
+        at_home = self.home and jax.sharding.SingleDeviceSharding(self.home)
+        return [at_home] * len(self.layouts)
+
+    def bring_to(self, replicas: ReplicaMesh) -> list[jax.Array]:
+        """The arrays of a Cell without `replicas` of its own, on each of these."""
+        if self.visiting is replicas:
+            return self.arrays
+        copies = [replicas.place(array, replicas.replicated) for array in self.arrays]
+        if self.home is None:
+            self.arrays, self.visiting = copies, replicas
+        return copies
+
+    def release(self) -> None:
+        """Frees the buffers of a Variable that is gone, even if programs still hold this Cell."""
+        self.arrays, self.released = None, True
+        Cell.releases += 1

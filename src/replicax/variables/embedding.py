@@ -1,0 +1,68 @@
+"""Embedding lookups, and gradients for just the rows that were looked up."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from replicax.core import arrays
+from replicax.variables import rows
+from replicax.variables.shard import Shard, step_replicas
+from replicax.variables.variable import Variable
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class IndexedSlices:
+    """A table's gradient that is `values[i]` in row `indices[i]` and zero elsewhere.
+
+    Repeated indices add up. `indices` may have any shape, which `values` starts with.
+    """
+
+    values: Any
+    indices: Any
+    dense_shape: Any = dataclasses.field(default=None, metadata={"static": True})
+
+
+def checked_ids(ids: Any, num_rows: int, what: str) -> jax.Array:
+    """Row ids as signed integers. Those whose values are known must be in range."""
+    ids = arrays.as_array(ids, what)
+    if ids.size and not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(f"{what} have dtype {ids.dtype}, but row ids are integers. Convert them.")
+    if ids.size and not isinstance(ids, jax.core.Tracer):
+        known = np.asarray(ids)
+        if (wrong := known[(known < 0) | (known >= num_rows)]).size:
+            raise ValueError(
+                f"{what} include {wrong[0]}, which is out of range for a table of {num_rows} "
+                f"rows. Use ids from 0 to {num_rows - 1}."
+            )
+    return jnp.asarray(ids, jnp.result_type(int))
+
+
+def embedding_lookup(variable: Any, ids: Any) -> jax.Array:
+    """The rows `ids` of a table. If it is sharded, only those rows move between devices.
+
+    `variable` is a Variable of one array, a leaf of `Variable.local`, or a plain array. To train
+    a large table, differentiate with respect to the rows and give the `Optimizer` an
+    `IndexedSlices`. An id out of range raises; inside a step, where that is not possible, its
+    row is NaN.
+
+    >>> table = rx.Variable(jnp.arange(6.0).reshape(3, 2))
+    >>> rx.embedding_lookup(table, [2, 0]).tolist()
+    [[4.0, 5.0], [0.0, 1.0]]
+    """
+    if isinstance(variable, Shard):
+        replicas, split = step_replicas("embedding_lookup"), variable.split
+        ids = checked_ids(ids, split.length if split.axis == 0 else variable.shape[0], "The ids")
+        return rows.take_own(variable.array, split, replicas, ids)
+    if isinstance(variable, Variable):
+        shape = variable._single_layout("`embedding_lookup`").shape
+    else:
+        variable = jnp.asarray(arrays.as_array(variable, "The table"))
+        shape = variable.shape
+    if not shape:
+        raise ValueError("`embedding_lookup` needs a table with rows, but got a scalar.")
+    ids = checked_ids(ids, shape[0], "The ids")
+    return variable._lookup(ids) if isinstance(variable, Variable) else rows.take(variable, ids)

@@ -1,0 +1,134 @@
+"""Gives a function that is being traced its Variables, and records what it writes to them."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core as jex
+
+from replicax.core import jax_compat
+from replicax.core.markers import Note, mark
+from replicax.core.mesh import ReplicaMesh
+from replicax.variables.cell import Cell
+
+# Stands for a Cell's arrays until the trace ends: only then is it known which Cells are used.
+cell_input_p = jex.Primitive("replicax_cell_input")
+cell_input_p.multiple_results = True
+cell_input_p.def_abstract_eval(
+    lambda *, cell, types: [jax.core.ShapedArray(shape, dtype) for shape, dtype in types]
+)
+
+_read_numbers = itertools.count()
+
+
+class Frame:
+    """The state of the Cells during one trace of a step (`is_step`) or of an `rx.function`.
+
+    A step sees one replica's blocks; a function sees the stored arrays. At the top of the trace
+    a Cell is just its latest value. Once it is used under a JAX transformation it moves into
+    refs, which JAX keeps in order through control flow and differentiation.
+    """
+
+    def __init__(
+        self,
+        replicas: ReplicaMesh | None,
+        *,
+        is_step: bool,
+        lengths_on_replicas: Callable[[int], tuple[int, ...]] | None = None,
+    ) -> None:
+        self.replicas: Any = replicas
+        self.is_step = is_step
+        self.lengths_on_replicas = lengths_on_replicas  # None unless the replicas' shapes differ.
+        self.written: dict[Cell, None] = {}
+        self.equal_weights: list[str] = []  # Means in the step that do not weigh by rows.
+        self._root = jax_compat.current_trace()
+        self._values: dict[Cell, list[Any]] = {}
+        self._refs: dict[Cell, list[Any]] = {}
+
+    @property
+    def cells(self) -> list[Cell]:
+        """Every Cell that was read or written."""
+        return list(self._values)
+
+    @property
+    def has_refs(self) -> bool:
+        return bool(self._refs)
+
+    def use(self, replicas: ReplicaMesh) -> None:
+        """Notes that the function runs something on these replicas."""
+        if self.replicas is None:
+            self.replicas = replicas
+        elif list(replicas.mesh.devices.flat) != list(self.replicas.mesh.devices.flat):
+            raise ValueError(
+                "This `rx.function` uses strategies on different devices, but one program runs "
+                "on one set of devices. Give each strategy a function of its own."
+            )
+
+    def lengths(self, x: Any, axis: int = 0) -> tuple[int, ...] | None:
+        """The length of `x` on each replica. None if all replicas have the same shapes."""
+        if self.lengths_on_replicas is None:
+            return None
+        lengths = self.lengths_on_replicas(x.shape[axis])
+        # All shapes' traces must carry the same note, which proves the answer right.
+        mark([0], Note.LENGTHS, lengths)
+        return lengths
+
+    def read(self, cell: Cell) -> list[Any]:
+        if self._is_direct(cell):
+            return list(self._latest(cell))
+        values = [ref[...] for ref in self._refs_of(cell)]
+        return mark(values, Note.READ, (cell, next(_read_numbers)))
+
+    def write(self, cell: Cell, values: Sequence[Any]) -> None:
+        values = list(values)
+        if jax_compat.current_trace() is not self._root:
+            values = jax.lax.stop_gradient(values)
+        for note, mirrored in ((Note.MIRRORED_WRITE, True), (Note.LOCAL_WRITE, False)):
+            indices = [i for i, layout in enumerate(cell.layouts) if layout.is_mirrored == mirrored]
+            for i, marked in zip(indices, mark([values[i] for i in indices], note, cell.name)):
+                values[i] = marked
+        if self._is_direct(cell):
+            self._latest(cell)
+            self._values[cell] = values
+        else:
+            for ref, value in zip(self._refs_of(cell), values):
+                ref[...] = value
+        self.written[cell] = None
+
+    def _is_direct(self, cell: Cell) -> bool:
+        return cell not in self._refs and jax_compat.current_trace() is self._root
+
+    def _latest(self, cell: Cell) -> list[Any]:
+        if cell not in self._values:
+            self._admit(cell)
+            self._values[cell] = self.input_of(cell)
+        return self._values[cell]
+
+    def _refs_of(self, cell: Cell) -> list[Any]:
+        if cell not in self._refs:
+            with jex.set_current_trace(self._root):
+                contents = mark(self._latest(cell), Note.REF, cell)
+                self._refs[cell] = [jax.new_ref(x) for x in contents]
+        return self._refs[cell]
+
+    def input_of(self, cell: Cell) -> list[Any]:
+        """The Cell's arrays at the start of the trace."""
+        whole = not self.is_step and cell.replicas
+        shapes = [
+            layout.stored_shape(whole) if whole else layout.block_shape for layout in cell.layouts
+        ]
+        types = tuple(zip(shapes, (layout.dtype for layout in cell.layouts)))
+        return cell_input_p.bind(cell=cell, types=types) if types else []
+
+    def _admit(self, cell: Cell) -> None:
+        if cell.owner is None:
+            return
+        if not self.is_step:
+            self.use(cell.owner)
+        elif cell.owner is not self.replicas:
+            raise ValueError(
+                f"{cell.name} was made in the scope of another strategy than the one that runs "
+                "this step. Make it inside this strategy's `scope()`, or run the step with the "
+                "strategy that made it."
+            )

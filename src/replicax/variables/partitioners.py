@@ -1,0 +1,170 @@
+"""Partitioners: from an array's shape and dtype to the number of shards on each axis."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from replicax.core import arrays
+from replicax.core.context import current
+
+
+class Partitioner(Protocol):
+    def __call__(self, shape: Sequence[int], dtype: Any, axis: int = 0) -> list[int]: ...
+
+
+def _require_positive(**values: Any) -> None:
+    for name, value in values.items():
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(f"`{name}` must be an int, but is {value!r}.")
+        if value < 1:
+            raise ValueError(f"`{name}` must be at least 1, but is {value}.")
+
+
+def _counts(shape: Sequence[int], axis: int, count: int, limit: int | None = None) -> list[int]:
+    axis = arrays.checked_axis(axis, shape, "partitioner")
+    count = max(1, min(count, shape[axis], limit or count))
+    return list(arrays.with_length([1] * len(shape), axis, int(count)))
+
+
+def _num_bytes(shape: Sequence[int], dtype: Any, bytes_per_string: int) -> int:
+    dtype = dtype if hasattr(dtype, "name") else jnp.dtype(dtype)
+    is_string = getattr(dtype, "kind", None) in ("O", "S", "U")
+    return math.prod(shape) * (bytes_per_string if is_string else dtype.itemsize)
+
+
+@dataclasses.dataclass(frozen=True)
+class FixedShardsPartitioner:
+    """`num_shards` shards, or one for each row where there are fewer rows.
+
+    >>> rx.FixedShardsPartitioner(2)((8, 16), jnp.float32)
+    [2, 1]
+    """
+
+    num_shards: int
+
+    def __post_init__(self) -> None:
+        _require_positive(num_shards=self.num_shards)
+
+    def __call__(self, shape: Sequence[int], dtype: Any, axis: int = 0) -> list[int]:
+        return _counts(shape, axis, self.num_shards)
+
+
+@dataclasses.dataclass(frozen=True)
+class MinSizePartitioner:
+    """A shard for every `min_shard_bytes`, rounded up, and at most `max_shards`.
+
+    >>> rx.MinSizePartitioner(min_shard_bytes=16, max_shards=10)((9,), jnp.float32)
+    [3]
+    """
+
+    min_shard_bytes: int = 256 << 10
+    max_shards: int = 1
+    bytes_per_string: int = 16
+
+    def __post_init__(self) -> None:
+        _require_positive(**vars(self))
+
+    def __call__(self, shape: Sequence[int], dtype: Any, axis: int = 0) -> list[int]:
+        total = _num_bytes(shape, dtype, self.bytes_per_string)
+        return _counts(shape, axis, -(-total // self.min_shard_bytes), self.max_shards)
+
+
+@dataclasses.dataclass(frozen=True)
+class MaxSizePartitioner:
+    """The fewest shards of whole rows that stay within `max_shard_bytes`, up to `max_shards`.
+
+    >>> rx.MaxSizePartitioner(max_shard_bytes=36)((10, 3), jnp.float32)
+    [4, 1]
+    """
+
+    max_shard_bytes: int
+    max_shards: int | None = None
+    bytes_per_string: int = 16
+
+    def __post_init__(self) -> None:
+        _require_positive(**{k: v for k, v in vars(self).items() if (k, v) != ("max_shards", None)})
+
+    def __call__(self, shape: Sequence[int], dtype: Any, axis: int = 0) -> list[int]:
+        axis = arrays.checked_axis(axis, shape, "partitioner")
+        row = _num_bytes(arrays.with_length(shape, axis, 1), dtype, self.bytes_per_string)
+        rows_per_shard = max(1, self.max_shard_bytes // max(row, 1))
+        return _counts(shape, axis, -(-shape[axis] // rows_per_shard), self.max_shards)
+
+
+def fixed_size_partitioner(num_shards: int, axis: int = 0) -> Partitioner:
+    """Like `FixedShardsPartitioner`, with the axis chosen here.
+
+    >>> rx.fixed_size_partitioner(3, axis=1)((10, 6), jnp.float32)
+    [1, 3]
+    """
+    if isinstance(axis, bool) or not isinstance(axis, numbers.Integral):
+        raise TypeError(f"`axis` must be an int, but is {axis!r}.")
+    fixed, chosen = FixedShardsPartitioner(num_shards), axis
+
+    def partition(shape: Sequence[int], dtype: Any, axis: int = 0) -> list[int]:
+        return fixed(shape, dtype, chosen)
+
+    return partition
+
+
+@dataclasses.dataclass(frozen=True)
+class FullyShardedPartitioner:
+    """Splits each array over all replicas, along the axis that needs the least padding.
+
+    It spares axis 0 where it can, so that stacked layers can be scanned over.
+
+    >>> rx.FullyShardedPartitioner()((32, 16, 10), jnp.float32)  # With 8 devices.
+    [1, 8, 1]
+    """
+
+    def __call__(self, shape: Sequence[int], dtype: Any, axis: int = 0) -> list[int]:
+        count = current.strategy.num_replicas_in_sync if current.strategy else jax.device_count()
+        return self._split(shape, count) if len(shape) else []
+
+    def _split(self, shape: Sequence[int], count: int, taken: Sequence[int] = ()) -> list[int]:
+        def cost(axis: int) -> tuple[bool, float, bool, int]:
+            length = max(shape[axis], 1)
+            growth = -(-length // count) * count / length
+            # In three or more axes, axis 0 is likely to count layers: worth some padding.
+            penalty = 1.25 if axis == 0 and len(shape) > 2 else 1.0
+            return axis in taken, growth * penalty, axis == 0, -length
+
+        return _counts(shape, min(range(len(shape)), key=cost), count)
+
+
+def choose_shards(
+    partitioner: Any, shape: Sequence[int], dtype: Any, num_devices: int, taken: Sequence[int] = ()
+) -> tuple[int, int]:
+    """The checked axis and shard count for one array. `taken` axes are best left alone."""
+    if partitioner is None or not len(shape) or arrays.is_key(dtype):
+        return 0, 1
+    if isinstance(partitioner, FullyShardedPartitioner):
+        counts: Any = partitioner._split(shape, num_devices, taken)
+    else:
+        counts = partitioner(tuple(shape), dtype)
+    valid = hasattr(counts, "__len__") and len(counts) == len(shape)
+    if not valid or not all(isinstance(n, numbers.Integral) and n >= 1 for n in counts):
+        raise ValueError(
+            f"The partitioner gave {counts!r} for shape {tuple(shape)}. It must give one shard "
+            "count of at least 1 for each axis, such as [4, 1]."
+        )
+    split = [axis for axis, count in enumerate(counts) if count > 1] or [0]
+    if len(split) > 1:
+        raise ValueError(
+            f"The partitioner gave {list(counts)} for shape {tuple(shape)}, but only one axis can "
+            "be split. For more, shard the array over further axes of your own `mesh=`."
+        )
+    return split[0], max(1, min(int(counts[split[0]]), shape[split[0]]))
+
+
+def require_partitioner(partitioner: Any, argument: str) -> None:
+    if partitioner is not None and (not callable(partitioner) or isinstance(partitioner, type)):
+        raise TypeError(
+            f"`{argument}` must be a partitioner, such as `rx.FixedShardsPartitioner(4)`, but is "
+            f"{partitioner!r}."
+        )

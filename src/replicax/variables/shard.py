@@ -1,0 +1,89 @@
+"""What `Variable.local` holds for a sharded array, and `unshard`, which gathers it."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from replicax.core import arrays
+from replicax.core.context import current
+from replicax.core.mesh import ReplicaMesh
+from replicax.variables import blocks
+from replicax.variables.layout import Split
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """One replica's block of an array. As a gradient, it is already summed over the replicas."""
+
+    array: Any
+    # The axis counts from the end, so that it stays right when a loop takes off the layer axis.
+    from_end: Split = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, block: Any, split: Split) -> "Shard":
+        return cls(block, dataclasses.replace(split, axis=split.axis - block.ndim))
+
+    @property
+    def split(self) -> Split:
+        axis, shape = self.from_end.axis, self.array.shape
+        if len(shape) < -axis or shape[axis] != self.from_end.block_length:
+            raise ValueError(
+                f"This shard, now of shape {shape}, has lost the axis of length "
+                f"{self.from_end.length} that it is split on. To loop over stacked layers, split "
+                "them on another axis, such as with `rx.fixed_size_partitioner(n, axis=-1)`."
+            )
+        return dataclasses.replace(self.from_end, axis=axis + len(shape))
+
+    @property
+    def shape(self) -> arrays.Shape:
+        return self.array.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.array.dtype
+
+    def astype(self, dtype: Any) -> "Shard":
+        return Shard(self.array.astype(dtype), self.from_end)
+
+    def __getitem__(self, layer: Any) -> "Shard":
+        if isinstance(layer, tuple) or self.array.ndim == -self.from_end.axis:
+            raise ValueError(
+                "A shard can only be indexed on a leading axis that it is not split on. Call "
+                "`rx.unshard` first, or split it on another axis."
+            )
+        return Shard(self.array[layer], self.from_end)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.array, dtype=dtype, copy=copy)
+
+
+def step_replicas(caller: str) -> ReplicaMesh:
+    if current.frame is None or not current.frame.is_step:
+        raise RuntimeError(f"`{caller}` got a shard outside `strategy.run`. Call it in the step.")
+    return current.frame.replicas
+
+
+def unshard(tree: Any) -> Any:
+    """Gathers the shards in a part of `Variable.local`. Whole arrays pass through.
+
+    Call it for one layer at a time, inside `jax.checkpoint`, and only that layer is ever whole.
+    Gradients with respect to the shards arrive summed over replicas; the `Optimizer` knows it.
+
+    >>> strategy = rx.MirroredStrategy(jax.devices()[:2])
+    >>> with strategy.scope():
+    ...     v = rx.Variable(jnp.arange(4), partitioner=rx.FixedShardsPartitioner(2))
+    >>> out = strategy.run(lambda: rx.unshard(v.local))
+    >>> strategy.local_results(out)[1].tolist()
+    [0, 1, 2, 3]
+    """
+
+    def gather(leaf: Any) -> Any:
+        if not isinstance(leaf, Shard):
+            return leaf
+        replicas = step_replicas("unshard")
+        return blocks.gather(leaf.array, leaf.split, replicas)
+
+    return jax.tree.map(gather, tree, is_leaf=lambda node: isinstance(node, Shard))

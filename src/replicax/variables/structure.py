@@ -1,0 +1,124 @@
+"""The pytree around a Variable's arrays."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from replicax.core import arrays
+from replicax.core.operators import ArrayOperators
+from replicax.core.values import PerReplica
+from replicax.variables.layout import Layout
+
+_ARRAY_LIKE = (*arrays.ARRAY_TYPES, jax.ShapeDtypeStruct, PerReplica)
+
+
+def _is_equinox_module(node: Any) -> bool:
+    return any(cls.__module__.startswith("equinox.") for cls in type(node).__mro__)
+
+
+def _numbers_are_arrays(tree: Any) -> Iterator[bool]:
+    """For each leaf: False inside an Equinox module, where a Python number is a setting."""
+    for node in jax.tree.leaves(tree, lambda x: arrays.is_number_list(x) or _is_equinox_module(x)):
+        if _is_equinox_module(node):
+            yield from (False for _ in jax.tree.leaves(node, arrays.is_number_list))
+        else:
+            yield True
+
+
+@dataclasses.dataclass(frozen=True)
+class Structure:
+    """A pytree's shape, its leaves that are not arrays, and the path of each that is."""
+
+    treedef: Any
+    static_leaves: dict[int, Any]
+    paths: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, tree: Any) -> tuple["Structure", list[Any]]:
+        """The structure of `tree`, and its arrays as they were given."""
+        leaves, treedef = jax.tree.flatten_with_path(tree, arrays.is_number_list)
+        static, paths, found = {}, [], []
+        for index, ((path, leaf), convert) in enumerate(zip(leaves, _numbers_are_arrays(tree))):
+            is_number = isinstance(leaf, arrays.NUMBER_TYPES) or arrays.is_number_list(leaf)
+            is_foreign_array = hasattr(leaf, "__array__") and not isinstance(leaf, type)
+            if isinstance(leaf, _ARRAY_LIKE) or is_foreign_array or (is_number and convert):
+                paths.append(path)
+                found.append(leaf)
+            else:
+                static[index] = leaf
+        return cls(treedef, static, tuple(paths)), found
+
+    @property
+    def is_single(self) -> bool:
+        return self.paths == ((),)
+
+    def label(self, name: str, index: int) -> str:
+        """Names array `index` of the Variable `name` in a message."""
+        path = jax.tree_util.keystr(self.paths[index])
+        return f"{name} at {path}" if path else name
+
+    def build(self, values: Sequence[Any], *, with_static: bool = True) -> Any:
+        """The pytree with `values` for its arrays."""
+        remaining = iter(values)
+        static = self.static_leaves if with_static else dict.fromkeys(self.static_leaves)
+        count = self.treedef.num_leaves
+        return self.treedef.unflatten(
+            [static[i] if i in static else next(remaining) for i in range(count)]
+        )
+
+    def match(self, tree: Any, what: str, name: str) -> list[Any]:
+        """What `tree` has in the place of each array."""
+        if isinstance(tree, ArrayOperators):
+            tree = jax.tree.map(lambda leaf: leaf, tree)
+        try:
+            entries = self.treedef.flatten_up_to(tree)
+            if self.is_single and isinstance(tree, dict):
+                raise ValueError("Expected an array, got a dict.")
+        except (ValueError, TypeError) as error:
+            raise ValueError(
+                f"{what} does not have the structure of {name}. Give the same pytree, "
+                f"{str(self.treedef)[:300]}. {str(error)[:300]}"
+            ) from None
+        for index, static in self.static_leaves.items():
+            entry = entries[index]
+            if entry is not None and entry is not static and not _equal(entry, static):
+                raise ValueError(
+                    f"{what} has {entry!r:.60} where {name} holds {static!r:.60}, which is not "
+                    "an array and cannot change. Make it an array when you make the Variable."
+                )
+        return [entry for i, entry in enumerate(entries) if i not in self.static_leaves]
+
+
+def _equal(a: Any, b: Any) -> bool:
+    return type(a) is type(b) and bool(a == b)
+
+
+def _kind(dtype: Any) -> int:
+    """Orders dtypes so that converting to a lower kind loses more than precision."""
+    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+    return next(i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))
+
+
+def checked_array(value: Any, layout: Layout, what: str) -> Any:
+    """`value` with the shape and dtype of `layout`, or an error that names `what`."""
+    if isinstance(value, PerReplica):
+        raise ValueError(
+            f"{what} is a PerReplica, so the Variable's copies would differ. Combine it first "
+            "with `strategy.reduce`, or write it inside `strategy.run`."
+        )
+    array = arrays.as_array(value, what, canonical=False)
+    has_key = arrays.is_key(array.dtype) or arrays.is_key(layout.dtype)
+    if array.dtype != layout.dtype and (has_key or _kind(array.dtype) > _kind(layout.dtype)):
+        raise TypeError(
+            f"{what} has dtype {array.dtype}, which {layout.dtype} cannot hold. Convert it first, "
+            "or make the Variable with another `dtype`."
+        )
+    if array.shape != layout.shape:
+        raise ValueError(
+            f"{what} has shape {array.shape}, but the Variable's is {layout.shape}. Reshape or "
+            "broadcast it first."
+        )
+    return arrays.as_array(array, what, layout.dtype)
