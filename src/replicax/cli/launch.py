@@ -6,8 +6,8 @@ import argparse
 import os
 import sys
 
-from ..cluster.local_job import check_count, local_tasks
-from ..cluster.supervisor import Supervisor, report
+from replicax.cluster.local_job import check_count, local_tasks
+from replicax.cluster.supervisor import Supervisor, report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

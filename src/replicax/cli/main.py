@@ -7,7 +7,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from .. import __version__
+from replicax import __version__
 
 COMMANDS = {
     "demo": "train a small model under any strategy",

@@ -7,10 +7,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from . import hardware
-from .address import free_addresses
-from .processes import Task
-from .tf_config import format_tf_config
+from replicax.cluster import hardware
+from replicax.cluster.address import free_addresses
+from replicax.cluster.processes import Task
+from replicax.cluster.tf_config import format_tf_config
 
 SERVER_COMMAND = (sys.executable, "-m", "replicax", "server")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from .spec import ClusterSpec, parse_task_index
+from replicax.cluster.spec import ClusterSpec, parse_task_index
 
 
 class _Overridable:

@@ -6,11 +6,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from . import hardware
-from .address import MAX_PORT
-from .resolvers import ClusterResolver
-from .slurm_lists import expand_node_list, expand_task_counts
-from .spec import ClusterSpec
+from replicax.cluster import hardware
+from replicax.cluster.address import MAX_PORT
+from replicax.cluster.resolvers import ClusterResolver
+from replicax.cluster.slurm_lists import expand_node_list, expand_task_counts
+from replicax.cluster.spec import ClusterSpec
 
 # This task's share, once it is in the environment, and the node's GPUs that it was cut from.
 _narrowed_from: dict[str, list[str]] = {}

@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from .address import Address, parse_address
-from .cluster_def import cluster_def_class, is_cluster_def
+from replicax.cluster.address import Address, parse_address
+from replicax.cluster.cluster_def import cluster_def_class, is_cluster_def
 
 _MAX_INDEX = 2**31 - 1
 

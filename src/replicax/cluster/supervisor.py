@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from .processes import Exit, ProcessGroup, Task
+from replicax.cluster.processes import Exit, ProcessGroup, Task
 
 RESTART_VARIABLE = "REPLICAX_RESTART_COUNT"
 

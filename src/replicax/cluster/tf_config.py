@@ -6,9 +6,9 @@ import json
 import os
 from typing import Any, NamedTuple
 
-from .address import parse_address
-from .resolvers import ClusterResolver, overridable
-from .spec import ClusterSpec, parse_task_index
+from replicax.cluster.address import parse_address
+from replicax.cluster.resolvers import ClusterResolver, overridable
+from replicax.cluster.spec import ClusterSpec, parse_task_index
 
 EVALUATOR = "evaluator"
 

@@ -1,0 +1,124 @@
+"""Carries the function of `launch` to its processes, and their results or errors back."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.machinery
+import io
+import pathlib
+import pickle
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import cloudpickle
+import jax
+import numpy as np
+
+from replicax.cluster.processes import Exit
+from replicax.cluster.startup import connect
+from replicax.cluster.tf_config import TFConfigClusterResolver
+from replicax.cluster.timeouts import Timeouts
+from replicax.core import arrays
+
+# Settings that change results, which the caller may have made in code and not in the environment.
+_SETTINGS = (
+    "jax_platforms",
+    "jax_enable_x64",
+    "jax_default_matmul_precision",
+    "jax_default_prng_impl",
+    "jax_threefry_partitionable",
+)
+
+
+class _CallPickler(cloudpickle.Pickler):
+    holds_arrays = False
+
+    def reducer_override(self, obj: Any) -> Any:
+        self.holds_arrays |= isinstance(obj, jax.Array)
+        return super().reducer_override(obj)
+
+
+class _ResultPickler(cloudpickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, jax.Array) and not arrays.is_key(obj.dtype):
+            return np.array, (np.asarray(obj),)
+        return super().reducer_override(obj)
+
+
+def write_call(folder: pathlib.Path, fn: Callable[[], Any]) -> None:
+    """In the parent."""
+    pickler = _CallPickler(buffer := io.BytesIO())
+    try:
+        with _by_value_unless_importable(getattr(fn, "func", fn)):
+            pickler.dump(fn)
+    except (TypeError, pickle.PicklingError) as error:
+        raise TypeError(
+            f"launch cannot send the function to other processes: {error}. Make strategies, "
+            "Variables, open files and the like inside the function."
+        ) from error
+    settings = {name: getattr(jax.config, name) for name in _SETTINGS}
+    (folder / "call").write_bytes(pickle.dumps((settings, pickler.holds_arrays, buffer.getvalue())))
+
+
+def main() -> None:
+    """In a child: makes the call, and writes its result or its error."""
+    folder, resolver = pathlib.Path(sys.argv[1]), TFConfigClusterResolver()
+    del sys.argv[1:]
+    index = resolver.task_id
+    try:
+        settings, holds_arrays, call = pickle.loads((folder / "call").read_bytes())
+        for name, value in settings.items():
+            jax.config.update(name, value)
+        if holds_arrays:  # Loading them starts JAX, and then it would be too late to connect.
+            connect(resolver, Timeouts.choose())
+        result = pickle.loads(call)()
+        _ResultPickler(buffer := io.BytesIO()).dump(result)
+        (folder / f"result {index}").write_bytes(buffer.getvalue())
+    except Exception as error:
+        (folder / f"traceback {index}").write_text(traceback.format_exc(), "utf-8", "replace")
+        with contextlib.suppress(Exception):
+            (folder / f"error {index}").write_bytes(cloudpickle.dumps(error))
+        raise
+
+
+def read_results(folder: pathlib.Path, workers: int, failure: Exit | None) -> list[Any]:
+    """In the parent: all results, or the first failure as an exception."""
+    if failure:
+        trace, cause = folder / f"traceback {failure.task.index}", None
+        with contextlib.suppress(Exception):  # Not every exception survives pickling.
+            cause = pickle.loads((folder / f"error {failure.task.index}").read_bytes())
+        detail = f":\n{trace.read_text('utf-8')}" if trace.exists() else ". See its output above."
+        raise RuntimeError(f"{failure}{detail}") from cause
+    results = [folder / f"result {index}" for index in range(workers)]
+    for index, result in enumerate(results):
+        if not result.exists():
+            raise RuntimeError(f"worker {index} exited without a result. Return; do not exit.")
+    return [pickle.loads(result.read_bytes()) for result in results]
+
+
+@contextlib.contextmanager
+def _by_value_unless_importable(fn: Any) -> Iterator[None]:
+    """A module loaded from a path, as pytest may load one, is not there for a child to import."""
+    module = sys.modules.get(getattr(fn, "__module__", ""))
+    registered = cloudpickle.list_registry_pickle_by_value()
+    if module is None or module.__name__ in registered or _is_importable(module):
+        yield
+        return
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
+
+
+def _is_importable(module: Any) -> bool:
+    if getattr(module, "__file__", None) is None:
+        return True
+    path: Any = sys.path
+    for part in module.__name__.split("."):
+        if not path or (spec := importlib.machinery.PathFinder.find_spec(part, path)) is None:
+            return False
+        path = spec.submodule_search_locations and list(spec.submodule_search_locations)
+    return spec is not None and spec.origin == module.__file__

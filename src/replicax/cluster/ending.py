@@ -1,0 +1,98 @@
+"""Ends this process when the job has failed: by an exception if it can, and by force if not."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jax
+
+# Ignored by default and used by next to nothing, unlike SIGUSR1 and SIGUSR2 under Slurm.
+_INTERRUPT = signal.SIGURG
+_SECONDS_TO_LEAVE = 10.0
+_SECONDS_FOR_OWN_ERROR = 1.0
+
+
+class Ending:
+    """The failure of the job as this host sees it. `text` is None while all is well."""
+
+    def __init__(self) -> None:
+        self.text: str | None = None
+        self.culprits: Sequence[int] = ()
+        self.exiting = False
+        self._raised = False
+        self._lost = False
+        self._begun, self._detached = threading.Event(), threading.Event()
+        self._can_interrupt = threading.current_thread() is threading.main_thread()
+        if self._can_interrupt:
+            signal.signal(_INTERRUPT, self._on_interrupt)
+        # Started now, because an interpreter that is exiting starts no thread.
+        threading.Thread(target=self._wind_down, name="replicax-ending", daemon=True).start()
+
+    def begin(self, text: str, culprits: Sequence[int], lost: bool) -> None:
+        """`lost` says that a host is gone, so that JAX cannot be shut down in order."""
+        self.culprits, self._lost = culprits, lost
+        # Said at once: the main thread may be where no exception can reach it.
+        print(f"replicax: {text}", file=sys.stderr)
+        _flush()
+        self.text = text
+        # This timer needs no GIL, and still runs while the interpreter shuts down.
+        sink = os.open(os.devnull, os.O_WRONLY)
+        faulthandler.dump_traceback_later(_SECONDS_TO_LEAVE, exit=True, file=sink)
+        self._begun.set()
+
+    def throw(self) -> NoReturn:
+        self._raised = True
+        raise RuntimeError(self.text)
+
+    def leave(self, is_culprit: bool) -> None:
+        """At exit. Keeps the script's own status unless it would hide the failure."""
+        if not self._lost:
+            self._detached.wait()
+        if self._lost or not (self._raised or is_culprit):
+            _flush()
+            logging.shutdown()
+            os._exit(1)
+
+    def _wind_down(self) -> None:
+        self._begun.wait()
+        if self._lost:
+            time.sleep(_SECONDS_FOR_OWN_ERROR)
+        self._interrupt()
+        if not self._lost:
+            # All hosts leave JAX's service together: it aborts those that outlive the chief.
+            with contextlib.suppress(RuntimeError):
+                jax.distributed.shutdown()
+            self._detached.set()
+        while self._interrupt():
+            time.sleep(0.2)
+
+    def _interrupt(self) -> bool:
+        main = threading.main_thread().ident
+        if not main or not self._can_interrupt or self._raised or self.exiting:
+            return False
+        signal.pthread_kill(main, _INTERRUPT)
+        return True
+
+    def _on_interrupt(self, *_: Any) -> None:
+        if self.text and not (self._raised or self.exiting or uncaught_error()):
+            self.throw()
+
+
+def uncaught_error() -> BaseException | None:
+    """The exception that is ending the script, if one is."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()

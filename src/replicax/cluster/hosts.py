@@ -1,0 +1,111 @@
+"""The hosts of a multi-process job, which check that they all run the same programs.
+
+Asking every host before every program would cost a round trip a step. Instead all hosts learn the
+same rule for what comes next, from the programs that they have agreed on. A host whose next
+program follows the rule starts it at once. Any other first waits until all have named theirs. So
+two different programs never meet in a collective, and a steady loop sends nothing.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from replicax.cluster.arguments import ArgumentLog, fingerprint
+from replicax.cluster.channel import Message
+from replicax.cluster.link import Link
+from replicax.cluster.transfers import broadcast_from
+from replicax.cluster.watchdog import PROGRAMS, Round, describe_arguments, describe_mismatch
+from replicax.core.hosts import Hosts
+
+_MOST_RULES = 4096
+
+
+class ClusterHosts(Hosts):
+    """All processes of this job. There is one in each, shared by its strategies."""
+
+    def __init__(self, link: Link, received: Sequence[Message] = ()) -> None:
+        self.count, self.index = len(link.names), link.index
+        self._link = link
+        self._order = list(range(self.count))
+        self._recent = ("", "")
+        self._next_after: dict[tuple[str, str], str] = {}
+        self._arguments = ArgumentLog()
+        self._pid = os.getpid()
+        link.start(received, self._send_arguments)
+        # JAX registered its own earlier, so this runs first.
+        atexit.register(self._leave)
+
+    @property
+    def names(self) -> list[str]:
+        """The task of each host, such as "worker 1"."""
+        return [self._link.names[host] for host in self._order]
+
+    def renumber(self, index: int) -> None:
+        """Takes JAX's process index, which on a TPU pod follows the chips and not the tasks."""
+        indices = self.share("process indices", index)
+        self._order = [self._order[indices.index(i)] for i in range(self.count)]
+        self.index = index
+
+    def announce(self, description: str, shared_arguments: Sequence[Any] = ()) -> None:
+        link, recent = self._link, self._recent
+        if self._next_after.get(recent) != description or link.ending.text:
+            self._agree(description, shared_arguments)
+        else:
+            if shared_arguments:
+                self._arguments.add(link.programs, shared_arguments)
+            link.programs += 1
+        link.last_program = description
+        self._recent = (recent[1], description)
+
+    def compiling(self) -> contextlib.AbstractContextManager[None]:
+        return self._link.activity.compiling()
+
+    def share(self, topic: str, value: Any) -> list[Any]:
+        return self.collect(self.post(topic, value), f"waits to share {topic}")
+
+    def post(self, topic: str, value: Any) -> Round:
+        """The first half of `share`, which does not wait: for a thread that runs ahead."""
+        return self._link.post(topic, value)
+
+    def collect(self, ticket: Round, doing: str) -> list[Any]:
+        """The second half. `doing` tells other hosts what this one waits for."""
+        values = self._link.collect(ticket, doing)
+        return [values[host] for host in self._order]
+
+    def from_chief(self, arrays: list[Any]) -> list[Any]:
+        return broadcast_from(self, arrays, 0, "makes a Variable of")
+
+    def _agree(self, description: str, shared_arguments: Sequence[Any]) -> None:
+        link = self._link
+        if link.ending.text:
+            link.ending.throw()
+        link.activity.driver = threading.get_ident()
+        arguments = ", ".join(map(fingerprint, shared_arguments))
+        ticket = link.post(PROGRAMS, [description, arguments], link.programs)
+        try:
+            versions = link.collect(ticket, description, self._next_after.get(self._recent))
+        finally:
+            link.programs += 1
+        # No host has started anything, so after these errors the job can go on.
+        if any(version[0] != description for version in versions):
+            doing = {host: version[0] for host, version in enumerate(versions)}
+            raise RuntimeError(describe_mismatch(link.names, doing))
+        if any(version[1] != arguments for version in versions):
+            given = {host: version[1] for host, version in enumerate(versions)}
+            raise RuntimeError(describe_arguments(link.names, description, given))
+        if len(self._next_after) >= _MOST_RULES:
+            self._next_after.clear()
+        self._next_after[self._recent] = description
+
+    def _send_arguments(self, wait: bool = False) -> None:
+        if entries := self._arguments.drain(wait):
+            self._link.send({"kind": "arguments", "entries": entries})
+
+    def _leave(self) -> None:
+        if os.getpid() == self._pid:  # Not in a forked data loader.
+            self._link.leave(lambda: self._send_arguments(wait=True))

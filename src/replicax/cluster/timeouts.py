@@ -1,0 +1,51 @@
+"""How long hosts wait for each other."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+
+# Hosts say whom they wait for after this long, whatever the time-outs are.
+NOTICE_SECONDS = 20.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Timeouts:
+    """Seconds until the job fails because a host has not started, is silent, or is stuck."""
+
+    startup: float = 300.0
+    heartbeat: float = 15.0
+    stuck: float = 600.0
+
+    @property
+    def silence(self) -> float:
+        """When a silent host is named, ahead of the abort by JAX, which names none."""
+        return max(self.heartbeat / 2, 2)
+
+    @classmethod
+    def choose(cls, **given: float | None) -> Timeouts:
+        """Each from its argument, else from `REPLICAX_<NAME>_TIMEOUT`, else the default."""
+        chosen = {}
+        for field in dataclasses.fields(cls):
+            variable = f"REPLICAX_{field.name.upper()}_TIMEOUT"
+            if given.get(field.name) is not None:
+                chosen[field.name] = _seconds(f"{field.name}_timeout", given[field.name])
+            elif os.environ.get(variable, "").strip():
+                chosen[field.name] = _seconds(variable, os.environ[variable])
+        return cls(**chosen)
+
+
+def whole_seconds(seconds: float) -> int:
+    """For JAX, which takes an integer and overflows on a large one."""
+    return math.ceil(min(seconds, 20 * 24 * 3600))
+
+
+def _seconds(name: str, value: object) -> float:
+    try:
+        seconds = float(value)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        seconds = math.nan
+    if not seconds > 0:
+        raise ValueError(f"{name} must be a number of seconds above 0, or inf; got {value!r}.")
+    return seconds

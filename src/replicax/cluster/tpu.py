@@ -1,0 +1,78 @@
+"""`TPUClusterResolver`: the hosts of the TPU slice that this process runs on."""
+
+from __future__ import annotations
+
+import os
+
+import jax
+
+from replicax.cluster import hardware
+from replicax.cluster.resolvers import ClusterResolver
+from replicax.cluster.spec import ClusterSpec, parse_task_index
+from replicax.cluster.startup import require_fresh_jax
+from replicax.cluster.timeouts import Timeouts, whole_seconds
+from replicax.core import jax_compat
+
+_PORT = 8482  # Where JAX itself puts the coordinator of a pod.
+
+
+class TPUClusterResolver(ClusterResolver):
+    """The TPU slice that this process runs on. Run the script on every host of it.
+
+    On Kubernetes the hosts come from `TPU_WORKER_HOSTNAMES` and `TPU_WORKER_ID`. On plain TPU VMs
+    and across slices, JAX detects them when `TPUStrategy` is made, and `cluster_spec()` is empty.
+
+    `tpu`, `zone` and `project` only label the slice: JAX cannot drive a TPU on another machine.
+    """
+
+    def __init__(
+        self,
+        tpu: str | None = None,
+        zone: str | None = None,
+        project: str | None = None,
+        job_name: str = "worker",
+    ) -> None:
+        if tpu is not None and "://" in tpu:
+            raise ValueError(
+                f"tpu={tpu!r} names a remote TPU, which JAX cannot drive. Run the script on each "
+                "host of the TPU, with `rx.TPUClusterResolver()`."
+            )
+        self.tpu, self.zone, self.project = tpu, zone, project
+        names = os.environ.get("TPU_WORKER_HOSTNAMES", "").split(",")
+        hosts = [name.strip().partition(":")[0] for name in names if name.strip()]
+        if os.environ.get("MEGASCALE_NUM_SLICES", "1").strip() not in ("", "1"):
+            hosts = []  # The variable lists this slice alone.
+        self._cluster = ClusterSpec({job_name: [f"{h}:{_PORT}" for h in hosts]} if hosts else {})
+        self.task_type, self.task_id = job_name, 0
+        if len(hosts) > 1:
+            if "TPU_WORKER_ID" not in os.environ:
+                raise ValueError(
+                    f"TPU_WORKER_HOSTNAMES lists {len(hosts)} hosts, but TPU_WORKER_ID is not set. "
+                    "Set it to this host's place in that list, from 0."
+                )
+            self.task_id = parse_task_index(os.environ["TPU_WORKER_ID"])
+            self._cluster.task_address(job_name, self.task_id)
+
+    def cluster_spec(self) -> ClusterSpec:
+        return self._cluster
+
+    def master(
+        self, task_type: str | None = None, task_id: int | None = None, rpc_layer: str | None = None
+    ) -> str:
+        return super().master(task_type, task_id, rpc_layer) if self._cluster else ""
+
+
+def detect_pod(resolver: ClusterResolver, timeouts: Timeouts) -> None:
+    """Lets JAX find the other hosts, on a real TPU host whose environment does not list them."""
+    unlisted = isinstance(resolver, TPUClusterResolver) and not resolver.cluster_spec()
+    if not unlisted or not hardware.uses_tpu() or jax.distributed.is_initialized():
+        return
+    if jax_compat.backend_started() and jax.process_count() == 1:
+        return  # One host, as in a notebook that has used JAX already.
+    if "TPU_SKIP_MDS_QUERY" in os.environ and "TPU_WORKER_HOSTNAMES" not in os.environ:
+        return  # There is nothing to ask.
+    require_fresh_jax("a TPU pod")
+    jax.distributed.initialize(
+        initialization_timeout=whole_seconds(timeouts.startup),
+        heartbeat_timeout_seconds=whole_seconds(timeouts.heartbeat),
+    )
