@@ -99,3 +99,24 @@ def tracer_method(name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
 def hide_from_tracebacks(folder: str) -> None:
     """Makes `source_line` and JAX's own messages point at the user's code, not at `folder`."""
     source_info_util.register_exclusion(folder)
+
+
+def distributed_job() -> tuple[str, int, int, Any]:
+    """The running `jax.distributed` job: coordinator, process count, our index, key-value store."""
+    from jax._src.distributed import global_state as job
+
+    return str(job.coordinator_address), job.num_processes, job.process_id, job.client
+
+
+def bind_cpu_collectives(ip: str) -> None:
+    """Makes gloo listen at `ip`. Left alone it looks up the host's name, which may lead nowhere."""
+    from jax._src import xla_bridge
+    from jax._src.lib import _jax
+
+    def make_client() -> Any:
+        if jax.config.values["jax_cpu_collectives_implementation"] != "gloo":
+            return xla_bridge.make_cpu_client()
+        gloo = _jax.make_gloo_tcp_collectives(distributed_job()[3], hostname=ip)
+        return xla_bridge.make_cpu_client(gloo)
+
+    xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
