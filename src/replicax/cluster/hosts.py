@@ -19,7 +19,7 @@ from replicax.cluster.arguments import ArgumentLog, fingerprint
 from replicax.cluster.channel import Message
 from replicax.cluster.link import Link
 from replicax.cluster.transfers import broadcast_from
-from replicax.cluster.watchdog import PROGRAMS, Round, describe_arguments, describe_mismatch
+from replicax.cluster.watchdog import PROGRAMS, describe_arguments, describe_mismatch
 from replicax.core.hosts import Hosts
 
 _MOST_RULES = 4096
@@ -66,16 +66,21 @@ class ClusterHosts(Hosts):
         return self._link.activity.compiling()
 
     def share(self, topic: str, value: Any) -> list[Any]:
-        return self.collect(self.post(topic, value), f"waits to share {topic}")
-
-    def post(self, topic: str, value: Any) -> Round:
-        """The first half of `share`, which does not wait: for a thread that runs ahead."""
-        return self._link.post(topic, value)
-
-    def collect(self, ticket: Round, doing: str) -> list[Any]:
-        """The second half. `doing` tells other hosts what this one waits for."""
-        values = self._link.collect(ticket, doing)
+        values = self._link.collect(self._link.post(topic, value), f"waits to share {topic}")
         return [values[host] for host in self._order]
+
+    def waiting_for(self, topic: str) -> contextlib.AbstractContextManager[None]:
+        return self._link.waiting_for(topic)
+
+    def drop_topic(self, topic: str) -> None:
+        self._link.drop(topic)
+
+    def any_asked(self, topic: str, asks: bool) -> bool:
+        return self._link.requests.poll(topic, asks)
+
+    def agree_on_write(self, name: str, arrays: list[Any]) -> list[Any]:
+        self.announce(f"assign to {name}", arrays)
+        return arrays
 
     def from_chief(self, arrays: list[Any]) -> list[Any]:
         return broadcast_from(self, arrays, 0, "makes a Variable of")

@@ -61,6 +61,8 @@ class Hub:
         elif message["kind"] == "arguments":
             for program, arguments in message["entries"]:
                 self._compare(host, program, arguments)
+        elif message["kind"] == "request":
+            self._broadcast(message)
         elif message["kind"] == "failed":
             self._end(f"{self._names[host]} failed with {message['error']}", [host])
 

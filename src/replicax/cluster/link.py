@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import logging
 import threading
@@ -13,6 +14,7 @@ from replicax.cluster.activity import Activity
 from replicax.cluster.channel import Channel, Message
 from replicax.cluster.ending import Ending, uncaught_error
 from replicax.cluster.hub import describe_loss
+from replicax.cluster.requests import Requests
 from replicax.cluster.timeouts import Timeouts
 from replicax.cluster.watchdog import EXIT, FINISHED, Round, Status, Wait, describe_silence
 
@@ -33,13 +35,16 @@ class Link:
         self.last_program = Status().last_program
         self.activity = Activity()
         self.ending = Ending()
+        self.requests = Requests(self)
         self._channel, self._timeouts = channel, timeouts
         self._unanswered = 0
         self._changed = threading.Condition()
         self._numbers: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
         self._results: dict[Round, list[Any]] = {}
         self._gone: set[int] = set()
-        self._wait: Wait | None = None
+        self._waits: dict[int, Wait] = {}  # By thread.
+        self._awaited_topic: str | None = None
+        self._dropped: set[str] = set()
         self._finished = threading.Event()
 
     def start(self, received: Sequence[Message], before_report: Callable[[], None]) -> None:
@@ -59,19 +64,39 @@ class Link:
 
     def collect(self, key: Round, doing: str, expected: str | None = None) -> list[Any]:
         """Waits for every host's value of a round that this one has posted to."""
-        driving = threading.get_ident() == self.activity.driver
+        topic, thread = key[0], threading.get_ident()
         with self._changed:
             try:
-                if driving and key not in self._results:
-                    self._wait = Wait(*key, doing, expected)
-                self._changed.wait_for(lambda: key in self._results or self.ending.text)
+                self._waits[thread] = Wait(*key, doing, expected)
+                self._changed.wait_for(
+                    lambda: key in self._results or topic in self._dropped or self.ending.text
+                )
             finally:
-                if driving:
-                    self._wait = None
+                del self._waits[thread]
+            if topic in self._dropped:
+                raise EOFError(f"This host no longer shares {topic}.")
             if key not in self._results:
                 self.ending.throw()
             values = self._results.pop(key)
         return values if len(values) == len(self.names) else values * len(self.names)
+
+    @contextlib.contextmanager
+    def waiting_for(self, topic: str) -> Iterator[None]:
+        """Meanwhile, another thread's wait on `topic` counts as that of the user's loop."""
+        if threading.get_ident() != self.activity.driver:
+            yield
+            return
+        self._awaited_topic = topic
+        try:
+            yield
+        finally:
+            self._awaited_topic = None
+
+    def drop(self, topic: str) -> None:
+        """Wakes the threads that wait on `topic`, and ignores its rounds from now on."""
+        with self._changed:
+            self._dropped.add(topic)
+            self._changed.notify_all()
 
     def leave(self, last_words: Callable[[], None]) -> None:
         """At exit: tells the others of an error, or else waits until they have finished too."""
@@ -81,7 +106,8 @@ class Link:
         elif not self.ending.text:
             last_words()
             self.activity.driver = threading.get_ident()
-            self._wait = Wait(*self.post(EXIT, [self.programs, self.last_program]), FINISHED)
+            ticket = self.post(EXIT, [self.programs, self.last_program])
+            self._waits[self.activity.driver] = Wait(*ticket, FINISHED)
         with self._changed:
             self._changed.wait_for(lambda: self._finished.is_set() or self.ending.text)
             if not self.ending.text:
@@ -104,9 +130,11 @@ class Link:
             self._changed.notify_all()
 
     def _handle(self, message: Message) -> None:
+        if message["kind"] == "request":
+            self.requests.answer(message["topic"], message["number"])
         with self._changed:
             match message["kind"]:
-                case "round":
+                case "round" if message["topic"] not in self._dropped:
                     self._results[message["topic"], message["number"]] = message["values"]
                     if message["topic"] == EXIT:
                         self._finished.set()
@@ -120,11 +148,15 @@ class Link:
                     self.ending.begin(message["text"], message["culprits"], message["lost"])
             self._changed.notify_all()
 
+    def _loop_wait(self) -> Wait | None:
+        indirect = (wait for wait in self._waits.values() if wait.topic == self._awaited_topic)
+        return self._waits.get(self.activity.driver) or next(indirect, None)
+
     def _report(self, before_report: Callable[[], None]) -> None:
         while not self._finished.wait(_REPORT_SECONDS):
             before_report()
             with self._changed:  # A wait and the count of programs must be of one moment.
-                wait, programs = self._wait, self.programs
+                wait, programs = self._loop_wait(), self.programs
             compiling, where = self.activity.is_compiling, self.activity.where()
             status = Status(programs, self.last_program, compiling, where, wait)
             self.send({"kind": "status", "status": status})

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import signal
 import socket
 import threading
 import time
+from typing import Any
 
 import jax
 
@@ -78,6 +80,19 @@ def require_fresh_jax(job: str) -> None:
         )
 
 
+def initialize_jax(timeouts: Timeouts, **job: Any) -> None:
+    """`jax.distributed.initialize`, which leaves SIGTERM as it was."""
+    handler = signal.getsignal(signal.SIGTERM)
+    jax.distributed.initialize(
+        initialization_timeout=whole_seconds(max(timeouts.startup, 60)),
+        heartbeat_timeout_seconds=whole_seconds(timeouts.heartbeat),
+        **job,
+    )
+    # JAX takes the signal for itself, so a script with no checkpoints could not be stopped.
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
+
+
 def _join(roster: Roster, timeouts: Timeouts) -> None:
     require_fresh_jax(f"a cluster of {len(roster.names)} processes")
     chief = roster.addresses[0]
@@ -86,13 +101,12 @@ def _join(roster: Roster, timeouts: Timeouts) -> None:
         hosts, own_ip = _meet(listener, roster, timeouts)
     if roster.index:
         _await_service(chief, timeouts.startup)
-    jax.distributed.initialize(
-        str(chief),
-        len(roster.names),
-        roster.index,
+    initialize_jax(
+        timeouts,
+        coordinator_address=str(chief),
+        num_processes=len(roster.names),
+        process_id=roster.index,
         cluster_detection_method="deactivate",
-        initialization_timeout=whole_seconds(max(timeouts.startup, 60)),
-        heartbeat_timeout_seconds=whole_seconds(timeouts.heartbeat),
         coordinator_bind_address=str(chief) if chief.is_loopback else None,
     )
     if own_ip:

@@ -9,8 +9,8 @@ import jax
 from replicax.cluster import hardware
 from replicax.cluster.resolvers import ClusterResolver
 from replicax.cluster.spec import ClusterSpec, parse_task_index
-from replicax.cluster.startup import require_fresh_jax
-from replicax.cluster.timeouts import Timeouts, whole_seconds
+from replicax.cluster.startup import initialize_jax, require_fresh_jax
+from replicax.cluster.timeouts import Timeouts
 from replicax.core import jax_compat
 
 _PORT = 8482  # Where JAX itself puts the coordinator of a pod.
@@ -72,7 +72,4 @@ def detect_pod(resolver: ClusterResolver, timeouts: Timeouts) -> None:
     if "TPU_SKIP_MDS_QUERY" in os.environ and "TPU_WORKER_HOSTNAMES" not in os.environ:
         return  # There is nothing to ask.
     require_fresh_jax("a TPU pod")
-    jax.distributed.initialize(
-        initialization_timeout=whole_seconds(timeouts.startup),
-        heartbeat_timeout_seconds=whole_seconds(timeouts.heartbeat),
-    )
+    initialize_jax(timeouts)

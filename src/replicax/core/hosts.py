@@ -22,6 +22,20 @@ class Hosts:
         """Every host's small JSON-like `value`, in host order. Waits for all."""
         return [value]
 
+    def waiting_for(self, topic: str) -> contextlib.AbstractContextManager[None]:
+        """Wraps a wait for another thread of this host, which may be in `share(topic, ...)`."""
+        return contextlib.nullcontext()
+
+    def drop_topic(self, topic: str) -> None:
+        """Ends this host's use of a topic: `share` on it raises `EOFError`, also while waiting."""
+
+    def any_asked(self, topic: str, asks: bool) -> bool:
+        """True once, in the same call on all hosts, at or soon after the one in which any `asks`.
+
+        All hosts call it equally often. Until one asks, it sends nothing and waits for nothing.
+        """
+        return asks
+
     def from_chief(self, arrays: list[Any]) -> list[Any]:
         """The chief's version of arrays that each host holds whole."""
         return arrays
