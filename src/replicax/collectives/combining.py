@@ -60,7 +60,9 @@ def reduce_block(
 
 def _lengths(spec: ReplicaSpec, axis: int | None, caller: str) -> list[int]:
     """Each replica's length on `axis`, the only one on which the shapes may differ."""
-    others = {shape if axis is None else arrays.with_length(shape, axis, 0) for shape in spec.shapes}
+    others = {
+        shape if axis is None else arrays.with_length(shape, axis, 0) for shape in spec.shapes
+    }
     if len(others) > 1:
         found = ", ".join(f"replica {i} has {shape}" for i, shape in enumerate(spec.shapes))
         raise ValueError(

@@ -51,7 +51,9 @@ def narrow_sums_abort() -> bool:
     return len(mesh.manual_axes) < len(mesh.axis_names) and jax.default_backend() == "cpu"
 
 
-def _summed(collective: Callable[..., Any], x: jax.Array, group: Group, **options: Any) -> jax.Array:
+def _summed(
+    collective: Callable[..., Any], x: jax.Array, group: Group, **options: Any
+) -> jax.Array:
     if x.dtype == bool:
         x = x.astype(jnp.int32)
     if group.size == 1:

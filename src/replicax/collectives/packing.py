@@ -39,7 +39,9 @@ def pack(values: Sequence[jax.Array]) -> jax.Array:
     return lax.concatenate([lax.reshape(x, (x.size,)) for x in values], 0)
 
 
-def unpack(packed: jax.Array, shapes: Sequence[tuple[int, ...]], sizes: Sequence[int]) -> list[jax.Array]:
+def unpack(
+    packed: jax.Array, shapes: Sequence[tuple[int, ...]], sizes: Sequence[int]
+) -> list[jax.Array]:
     ends = itertools.accumulate(sizes)
     return [
         lax.reshape(lax.slice(packed, (end - size,), (end,)), shape)

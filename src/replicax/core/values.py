@@ -144,7 +144,9 @@ class PerReplica:
         )
 
     __float__ = __int__ = __bool__ = __array__ = __jax_array__ = _refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = __rmatmul__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = __rmatmul__ = (
+        _refuse
+    )
     __truediv__ = __rtruediv__ = __pow__ = __neg__ = __lt__ = __gt__ = __le__ = __ge__ = _refuse
 
     def __format__(self, spec: str) -> str:
@@ -206,7 +208,9 @@ class Mirrored(ArrayOperators):
         return self._array
 
     def __repr__(self) -> str:
-        return f"Mirrored({arrays.describe(self.shape, self.dtype)} on {len(self._devices)} devices)"
+        return (
+            f"Mirrored({arrays.describe(self.shape, self.dtype)} on {len(self._devices)} devices)"
+        )
 
 
 # Any JAX function sees the plain array.

@@ -82,7 +82,9 @@ class Arguments:
             if len(aval.sharding.mesh.axis_names) > 1:
                 sharding = None if isinstance(leaf, jax.core.Tracer) else leaf.sharding
                 spec = getattr(sharding, "spec", ())
-                return _shared(aval.shape, aval.dtype, aval.weak_type, spec if any(spec) else None), leaf
+                return _shared(
+                    aval.shape, aval.dtype, aval.weak_type, spec if any(spec) else None
+                ), leaf
             _shared_by_aval[aval] = _shared(aval.shape, aval.dtype, aval.weak_type, None)
             return _shared_by_aval[aval], leaf
         if hasattr(type(leaf), "__array__") and not isinstance(leaf, (Variable, str)):

@@ -97,7 +97,9 @@ class ProgramCache:
 
     def _new_entry(self, fn: Any, identity: Any) -> _Entry:
         if not callable(fn):
-            raise TypeError(f"The step must be a function, but is {fn!r:.80}. Do not call it yourself.")
+            raise TypeError(
+                f"The step must be a function, but is {fn!r:.80}. Do not call it yourself."
+            )
         cache = weakref.ref(self)
 
         def forget(_: Any) -> None:

@@ -26,7 +26,9 @@ _SAME_RESULT = {"psum", "pmax", "pmin", "all_gather", "psum_invariant", "all_gat
 _UNPREDICTABLE = {"rng_uniform"}
 
 
-def check_step(trace: Trace, per_replica: Sequence[bool], replicas: ReplicaMesh, uneven: bool) -> None:
+def check_step(
+    trace: Trace, per_replica: Sequence[bool], replicas: ReplicaMesh, uneven: bool
+) -> None:
     """Raises for a step that could let copies drift apart or hang. `per_replica` is by argument."""
     checker = _Checker(replicas, uneven)
     outputs = checker.walk(trace.jaxpr, [checker.any_axis * flag for flag in per_replica], 0, False)
@@ -135,9 +137,13 @@ class _Checker:
         for_cond, for_body, carry = jaxprs.split_while(eqn, operands)
         bound = 0
         while True:
-            (bits,) = self.walk(eqn.params["cond_jaxpr"], for_cond + carry, control | bound, backward)
+            (bits,) = self.walk(
+                eqn.params["cond_jaxpr"], for_cond + carry, control | bound, backward
+            )
             found = bits & self.any_axis
-            outputs = self.walk(eqn.params["body_jaxpr"], for_body + carry, control | found, backward)
+            outputs = self.walk(
+                eqn.params["body_jaxpr"], for_body + carry, control | found, backward
+            )
             widened = [old | new | found for old, new in zip(carry, outputs)]
             if (widened, found) == (carry, bound):
                 return carry

@@ -73,7 +73,9 @@ class IteratorFeed:
         taking_all.__name__ = getattr(fn, "__name__", "function")
         self._taking_all = taking_all
 
-    def call(self, compiled: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def call(
+        self, compiled: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         values = [*args, *kwargs.values()]
         sources = {id(x): x for x in values if hasattr(type(x), "__next__")}
         position = {key: i for i, key in enumerate(sources)}

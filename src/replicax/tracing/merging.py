@@ -103,9 +103,7 @@ class Merger:
 
     def _ready(self, slot: Slot) -> Any:
         """The array that already holds the slot's Node for every trace, if there is one."""
-        held = [
-            values.get(node, node.constant) for values, node in zip(self._values, slot) if node
-        ]
+        held = [values.get(node, node.constant) for values, node in zip(self._values, slot) if node]
         if held[0] is None or any(x is not held[0] for x in held):
             return None
         return arrays.crop_to(held[0], _slot_type(slot)[0])

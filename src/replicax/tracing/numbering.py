@@ -155,7 +155,9 @@ class Alignment:
             self.outputs.append(end.value)
             return None, []
 
-    def _walk(self, trace: int, closed: Any, inputs: Sequence[Node]) -> Generator[Any, Any, list[Node]]:
+    def _walk(
+        self, trace: int, closed: Any, inputs: Sequence[Node]
+    ) -> Generator[Any, Any, list[Node]]:
         """Adds the trace's Ops to the segments. Yields at each meeting, and gets its outputs."""
         jaxpr, consts = jax_compat.open_jaxpr(closed)
         env = {var: self._constant(var.aval, x) for var, x in zip(jaxpr.constvars, consts)}
@@ -245,7 +247,9 @@ class Alignment:
         types = [[node.aval.str_short() for node in row] for row in inputs]
         shapes = {tuple((node.aval.shape, node.aval.dtype) for node in row) for row in inputs}
         if len(shapes) > 1:
-            found = "; ".join(f"{who} has {', '.join(row)}" for who, row in zip(self._labels, types))
+            found = "; ".join(
+                f"{who} has {', '.join(row)}" for who, row in zip(self._labels, types)
+            )
             raise ValueError(
                 f"On this uneven batch, {self._describe(eqns[0])} gets different shapes: {found}. "
                 "Reduce over the rows first, or use `ctx.all_gather`, whose lengths may differ on "

@@ -79,15 +79,21 @@ class Program:
             shape = (replicas.size, *kind.padded_shape)
             return jax.ShapeDtypeStruct(shape, kind.dtype, sharding=replicas.split)
         spec = replicas.model_spec(array)
-        sharding = NamedSharding(replicas.mesh, PartitionSpec(*spec)) if spec else replicas.replicated
-        return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding, weak_type=kind.weak_type)
+        sharding = (
+            NamedSharding(replicas.mesh, PartitionSpec(*spec)) if spec else replicas.replicated
+        )
+        return jax.ShapeDtypeStruct(
+            kind.shape, kind.dtype, sharding=sharding, weak_type=kind.weak_type
+        )
 
     def cell_types(self, cell: Cell) -> list[jax.ShapeDtypeStruct]:
         """The Cell's arrays as the program takes them."""
         replicas = cell.replicas or self.replicas
         return [
             jax.ShapeDtypeStruct(
-                layout.stored_shape(replicas), layout.dtype, sharding=layout.stored_sharding(replicas)
+                layout.stored_shape(replicas),
+                layout.dtype,
+                sharding=layout.stored_sharding(replicas),
             )
             for layout in cell.layouts
         ]
@@ -110,7 +116,9 @@ class Program:
             outputs = self._execute(args)
         else:
             outputs = self._inline(current.frame, args)
-        return self._results.build([wrap(x) if wrap else x for wrap, x in zip(self._wrappers, outputs)])
+        return self._results.build(
+            [wrap(x) if wrap else x for wrap, x in zip(self._wrappers, outputs)]
+        )
 
     def _inline(self, frame: Any, args: list[Any]) -> list[Any]:
         frame.use(self.replicas)
@@ -124,7 +132,11 @@ class Program:
     def _place(self, args: list[Any]) -> None:
         for i, sharding in self._shared:
             x = args[i]
-            if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.sharding != sharding:
+            if (
+                isinstance(x, jax.Array)
+                and not isinstance(x, jax.core.Tracer)
+                and x.sharding != sharding
+            ):
                 args[i] = self.replicas.place(x, sharding)
 
     @outside_user_mesh

@@ -114,7 +114,9 @@ def _require_same_results(traces: Sequence[Trace], labels: Sequence[str]) -> Non
 
     for trace, label in zip(traces, labels):
         if form(trace) != form(traces[0]):
-            first, other = (t.results.build([a.str_short() for a in types(t)]) for t in (traces[0], trace))
+            first, other = (
+                t.results.build([a.str_short() for a in types(t)]) for t in (traces[0], trace)
+            )
             raise ValueError(
                 f"On this uneven batch {labels[0]} returns {first} and {label} returns {other}. "
                 "Lengths may differ, but return the same structure, dtypes and number of axes."

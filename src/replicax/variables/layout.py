@@ -74,7 +74,9 @@ class Layout:
         return self._with_blocks(self.split.ways) if self.split else self.shape
 
     def stored_shape(self, replicas: ReplicaMesh) -> Shape:
-        return (replicas.size, *self.shape) if self.per_replica else self._with_blocks(replicas.size)
+        return (
+            (replicas.size, *self.shape) if self.per_replica else self._with_blocks(replicas.size)
+        )
 
     def _with_blocks(self, count: int) -> Shape:
         if self.split is None:
@@ -110,7 +112,11 @@ class Layout:
 
 
 def plan_layout(
-    shape: Shape, dtype: Any, partitioner: Any, replicas: ReplicaMesh | None, model_spec: tuple[Any, ...]
+    shape: Shape,
+    dtype: Any,
+    partitioner: Any,
+    replicas: ReplicaMesh | None,
+    model_spec: tuple[Any, ...],
 ) -> Layout:
     """Splits an array over the smallest divisor of the replica count that has room for its shards."""
     taken = [axis for axis, entry in enumerate(model_spec) if entry]

@@ -72,7 +72,9 @@ def stored_from(whole: Any, layout: Layout, cell: Cell, *, is_total: bool = Fals
     if current.frame is not None:
         return _stored_in_function(arrays.strongly_typed(whole), layout, replicas, is_total)
     # A device buffer may share memory with the array that it was made from.
-    whole = np.array(whole) if isinstance(whole, np.ndarray) else arrays.strongly_typed(whole.copy())
+    whole = (
+        np.array(whole) if isinstance(whole, np.ndarray) else arrays.strongly_typed(whole.copy())
+    )
     if replicas is None:
         return jax.device_put(whole, cell.home)
     if layout.per_replica:

@@ -245,7 +245,9 @@ class Variable(ArrayOperators, Stateful):
         if not access.in_step() or not any(layout.split for layout in cell.layouts):
             return self.value
         pairs = zip(access.stored_arrays(cell), cell.layouts)
-        return self._structure.build([Shard.of(x, lay.split) if lay.split else x for x, lay in pairs])
+        return self._structure.build(
+            [Shard.of(x, lay.split) if lay.split else x for x, lay in pairs]
+        )
 
     @property
     def shards(self) -> list[jax.Array]:
@@ -363,7 +365,9 @@ def _register_as_pytree(cls: type[Variable]) -> None:
 _register_as_pytree(Variable)
 
 
-def create_mirrored_variable(strategy: Any, initial_value: Any, **variable_options: Any) -> Variable:
+def create_mirrored_variable(
+    strategy: Any, initial_value: Any, **variable_options: Any
+) -> Variable:
     """A Variable with a copy on each of the strategy's replicas, whatever its partitioner.
 
     It is mirrored, or sync-on-read if `synchronization` says so.
