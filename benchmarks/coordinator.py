@@ -1,0 +1,169 @@
+"""Calls per second beside TensorFlow's ClusterCoordinator, lookup cost, and memory.
+
+    python benchmarks/coordinator.py calls     # needs tensorflow
+    python benchmarks/coordinator.py lookup
+    python benchmarks/coordinator.py memory
+
+Each cluster has 2 workers and 1 server, as processes that talk over 127.0.0.1.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import psutil
+
+import replicax as rx
+from replicax.cluster.address import free_addresses
+
+ROUNDS = 7
+LARGE = 1 << 20  # float32 elements in 4 MB.
+
+TENSORFLOW_SERVER = """
+import json, sys, tensorflow as tf
+tf.distribute.Server(json.loads(sys.argv[1]), sys.argv[2], int(sys.argv[3]), "grpc").join()
+"""
+
+
+def replicax_cases(resolver):
+    strategy = rx.ParameterServerStrategy(resolver)
+    with strategy.scope():
+        scalar, large = rx.Variable(0.0), rx.Variable(jnp.ones(LARGE))
+
+    def add_one():
+        scalar.assign_add(1.0)
+
+    def read_and_update():
+        large.assign_sub(large.value * 1e-4)
+
+    cases = {
+        "empty": lambda: None,
+        "scalar update": lambda: strategy.run(add_one),
+        "4 MB update": lambda: strategy.run(read_and_update),
+    }
+    return rx.ClusterCoordinator(strategy), cases
+
+
+@contextlib.contextmanager
+def tensorflow_cases():
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    *workers, ps = free_addresses(3)
+    jobs = {"worker": workers, "ps": [ps]}
+    servers = [
+        subprocess.Popen([sys.executable, "-c", TENSORFLOW_SERVER, json.dumps(jobs), job, str(i)])
+        for job, addresses in jobs.items()
+        for i in range(len(addresses))
+    ]
+    try:
+        import tensorflow as tf
+
+        spec = tf.train.ClusterSpec(jobs)
+        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(spec, rpc_layer="grpc")
+        strategy = tf.distribute.ParameterServerStrategy(resolver)
+        with strategy.scope():
+            scalar, large = tf.Variable(0.0), tf.Variable(tf.ones(LARGE))
+
+        def add_one():
+            scalar.assign_add(1.0, read_value=False)
+
+        def read_and_update():
+            large.assign_sub(large * 1e-4, read_value=False)
+
+        cases = {
+            "empty": tf.function(lambda: None),
+            "scalar update": tf.function(lambda: strategy.run(add_one)),
+            "4 MB update": tf.function(lambda: strategy.run(read_and_update)),
+        }
+        yield tf.distribute.coordinator.ClusterCoordinator(strategy), cases
+    finally:
+        for server in servers:
+            server.kill()
+
+
+def rate(coordinator, fn, calls):
+    start = time.perf_counter()
+    for _ in range(calls):
+        coordinator.schedule(fn)
+    coordinator.join()
+    return calls / (time.perf_counter() - start)
+
+
+def in_turns(contenders, calls):
+    """The calls per second of each `(coordinator, fn)`, in each round."""
+    for contender in contenders:
+        rate(*contender, calls // 4)
+    return list(zip(*([rate(*c, calls) for c in contenders] for _ in range(ROUNDS))))
+
+
+def summary(rates):
+    return f"{statistics.median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})"
+
+
+def measure_calls(resolver):
+    ours, our_cases = replicax_cases(resolver)
+    with tensorflow_cases() as (theirs, their_cases):
+        print("| Call | replicax | TensorFlow | Ratio |\n|---|---|---|---|")
+        for name, calls in [("empty", 300), ("scalar update", 200), ("4 MB update", 50)]:
+            a, b = in_turns([(ours, our_cases[name]), (theirs, their_cases[name])], calls)
+            ratio = statistics.median(a) / statistics.median(b)
+            print(f"| {name} | {summary(a)} | {summary(b)} | {ratio:.2f} |", flush=True)
+
+
+def measure_lookup(resolver):
+    strategy = rx.ParameterServerStrategy(resolver, rx.FixedShardsPartitioner(2))
+    coordinator = rx.ClusterCoordinator(strategy)
+    generators = coordinator.create_per_worker_values(lambda index: np.random.default_rng(index))
+
+    def cases(rows):
+        with strategy.scope():
+            table = rx.Variable(jax.nn.initializers.uniform(), shape=(rows, 16))
+            optimizer = rx.Optimizer(optax.adagrad(0.1), table)
+
+        def look_up(ids):
+            return rx.embedding_lookup(table, ids).sum()
+
+        def train(ids):
+            optimizer.apply_gradients(rx.IndexedSlices(rx.embedding_lookup(table, ids), ids))
+
+        def call(step):
+            return lambda: strategy.run(step, (generators.integers(rows, size=1000),))
+
+        return {"look up 1,000 rows": call(look_up), "and train them": call(train)}
+
+    small, large = cases(10_000), cases(10_000_000)
+    print("| Calls per second | 10,000 rows | 10,000,000 rows | Ratio |\n|---|---|---|---|")
+    for name in small:
+        a, b = in_turns([(coordinator, small[name]), (coordinator, large[name])], 200)
+        ratio = statistics.median(b) / statistics.median(a)
+        print(f"| {name} | {summary(a)} | {summary(b)} | {ratio:.2f} |", flush=True)
+    for name, pid in [("coordinator", os.getpid()), ("ps 0", resolver.pid("ps", 0))]:
+        print(f"{name}: {psutil.Process(pid).memory_info().rss / 1e6:,.0f} MB")
+
+
+def measure_memory(resolver):
+    coordinator, cases = replicax_cases(resolver)
+    tasks = [("worker", 0), ("worker", 1), ("ps", 0)]
+    pids = {"coordinator": os.getpid(), **{f"{j} {i}": resolver.pid(j, i) for j, i in tasks}}
+    print(f"| MB after | {' | '.join(pids)} |\n|---|---|---|---|---|")
+    for done in range(10_000, 50_001, 10_000):
+        rate(coordinator, cases["scalar update"], 10_000)
+        sizes = [psutil.Process(pid).memory_info().rss / 1e6 for pid in pids.values()]
+        print(f"| {done:,} calls | {' | '.join(f'{size:.1f}' for size in sizes)} |", flush=True)
+
+
+if __name__ == "__main__":
+    measures = {"calls": measure_calls, "lookup": measure_lookup, "memory": measure_memory}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("measure", choices=measures)
+    measure = measures[parser.parse_args().measure]
+    with rx.local_cluster(workers=2, ps=1) as resolver:
+        measure(resolver)

@@ -1,0 +1,56 @@
+"""`replicax server`: the worker or ps task that `TF_CONFIG` names."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+import signal
+import sys
+
+import jax
+
+from ..cluster.tf_config import TFConfigClusterResolver
+from ..coordinator.server import Server
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tls-ca-file", help="the cluster's certificate authority, as PEM")
+    parser.add_argument("--tls-cert", help="this task's certificate, signed by that authority")
+    parser.add_argument("--tls-key", help="the certificate's private key")
+    parser.add_argument(
+        "--insecure",
+        action="store_true",
+        help="allow addresses other than loopback without TLS: anyone who reaches them runs code",
+    )
+    parser.add_argument("--verbose", action="store_true", help="report joining and leaving")
+
+
+def run(args: argparse.Namespace) -> int:
+    resolver = TFConfigClusterResolver()
+    if not resolver.cluster_spec() or resolver.task_type is None:
+        raise ValueError(
+            "TF_CONFIG must name the cluster and this task, as in "
+            """'{"cluster": {"worker": ["127.0.0.1:2222"], "ps": ["127.0.0.1:2223"]}, """
+            """"task": {"type": "ps", "index": 0}}'."""
+        )
+    if resolver.task_type != "worker" and "JAX_PLATFORMS" not in os.environ:
+        jax.config.update("jax_platforms", "cpu")  # The accelerators are for the workers.
+    if args.verbose:
+        logging.basicConfig(format="%(asctime)s %(message)s")
+        logging.getLogger("replicax").setLevel(logging.INFO)
+    files = {"ca_file": args.tls_ca_file, "cert": args.tls_cert, "key": args.tls_key}
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    try:
+        server = Server(
+            resolver.cluster_spec(),
+            resolver.task_type,
+            resolver.task_id,
+            security=files if any(files.values()) else None,
+            insecure=args.insecure,
+        )
+    except ImportError as error:
+        raise RuntimeError(str(error)) from None
+    with server:
+        server.join()
+    return 0

@@ -1,0 +1,36 @@
+"""Where the shards of an array live."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Layout(NamedTuple):
+    """Consecutive pieces along `axis`, each on one server. With no axis, one whole piece."""
+
+    servers: tuple[int, ...]
+    axis: int | None = None
+    sizes: tuple[int, ...] = ()
+
+    def bounds(self) -> list[tuple[int, int]]:
+        return list(itertools.pairwise([0, *itertools.accumulate(self.sizes)]))
+
+    def parts(self) -> Iterator[Any]:
+        """The NumPy index of each piece in the whole array."""
+        if self.axis is None:
+            yield ...
+            return
+        for start, stop in self.bounds():
+            yield (slice(None),) * self.axis + (slice(start, stop),)
+
+    def shapes(self, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+        if self.axis is None:
+            return [shape]
+        return [(*shape[: self.axis], size, *shape[self.axis + 1 :]) for size in self.sizes]
+
+    def join(self, pieces: list[np.ndarray]) -> np.ndarray:
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, self.axis)

@@ -1,0 +1,79 @@
+"""The arrays that one parameter server holds for one coordinator."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Key(NamedTuple):
+    """Names one shard. `owner` is the token of the Variable or Optimizer that it belongs to."""
+
+    owner: int
+    leaf: int
+    shard: int
+
+
+class ShardStore:
+    """Shards as NumPy arrays. One thread makes every call, so each is atomic.
+
+    A read lends the array itself, which the network may still be sending when a write comes.
+    So a lent array is marked read-only, and a write changes only writeable arrays in place.
+    """
+
+    def __init__(self) -> None:
+        self._arrays: dict[int, dict[Key, np.ndarray]] = {}
+        self.attachments: dict[int, Any] = {}
+        """What else an owner keeps here, such as an optimizer's compiled update."""
+
+    def peek(self, key: Key) -> np.ndarray:
+        """The shard itself, for a use that ends before the next write."""
+        try:
+            return self._arrays[key.owner][key]
+        except KeyError:
+            raise RuntimeError(
+                "This Variable or Optimizer no longer exists on the servers. Keep a reference to "
+                "it on the coordinator for as long as calls use it."
+            ) from None
+
+    def read(self, key: Key, index: Any = None) -> np.ndarray:
+        """The shard, or the part that a NumPy index selects, as it is now and will stay."""
+        array = self.peek(key)
+        if index is None:
+            array.flags.writeable = False
+            return array
+        part = array[index]
+        return np.array(part) if np.may_share_memory(part, array) else np.asarray(part)
+
+    def put(self, key: Key, array: np.ndarray) -> None:
+        self._arrays.setdefault(key.owner, {})[key] = np.require(array, requirements=["C", "A"])
+
+    def put_part(self, key: Key, index: Any, values: np.ndarray) -> None:
+        array = self.peek(key)
+        if not array.flags.writeable:
+            array = np.array(array)
+            self.put(key, array)
+        array[index] = values
+
+    def combine(self, key: Key, operation: np.ufunc, operand: np.ndarray) -> None:
+        array = self.peek(key)
+        with np.errstate(all="ignore"):
+            if array.flags.writeable:
+                operation(array, operand, out=array)
+            else:
+                self.put(key, operation(array, operand, out=np.empty_like(array)))
+
+    def adopt(self, owner: int, donor: int) -> None:
+        """Makes the shards that were uploaded under `donor` those of `owner`."""
+        for key, array in self._arrays.pop(donor, {}).items():
+            self.put(key._replace(owner=owner), array)
+
+    def release(self, owner: int) -> None:
+        self._arrays.pop(owner, None)
+        self.attachments.pop(owner, None)
+
+    def sizes(self) -> dict[Hashable, int]:
+        """The number of elements in each shard."""
+        return {key: a.size for arrays in self._arrays.values() for key, a in arrays.items()}

@@ -1,0 +1,1 @@
+"""Variables and Optimizers whose arrays live on the parameter servers."""

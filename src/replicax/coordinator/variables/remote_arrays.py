@@ -1,0 +1,138 @@
+"""The arrays of one Variable or Optimizer, as shards on the servers."""
+
+from __future__ import annotations
+
+import collections
+import math
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...core import arrays
+from ..servers import Read, Servers
+from ..storage.changes import Assignment, Change, Write
+from ..storage.layout import Layout
+from ..storage.store import Key
+
+
+class Leaf(NamedTuple):
+    """One array as it is stored: a random key is stored as its bits."""
+
+    shape: arrays.Shape
+    dtype: np.dtype
+    layout: Layout
+    copies: tuple[int, ...] = ()
+    """Further servers that hold all of it, as they do an optimizer's step count."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class RemoteArrays(NamedTuple):
+    """Says where the arrays are, and builds the reads and writes for them."""
+
+    owner: int
+    leaves: tuple[Leaf, ...]
+
+    def reads(self) -> list[Read]:
+        return [
+            Read(server, Key(self.owner, number, shard))
+            for number, leaf in enumerate(self.leaves)
+            for shard, server in enumerate(leaf.layout.servers)
+        ]
+
+    def assignment(self, method: str, values: Sequence[np.ndarray]) -> Write:
+        operands: dict[int, dict[Key, np.ndarray]] = collections.defaultdict(dict)
+        for number, (leaf, value) in enumerate(zip(self.leaves, values, strict=True)):
+            for shard, (server, part) in enumerate(zip(leaf.layout.servers, leaf.layout.parts())):
+                for holder in (server, *leaf.copies):
+                    operands[holder][Key(self.owner, number, shard)] = value[part]
+        changes: dict[int, Change] = {s: Assignment(method, o) for s, o in operands.items()}
+        return Write(self.owner, changes)
+
+    def rows(self, servers: Servers, ids: np.ndarray) -> np.ndarray:
+        """Rows of the first array, for ids that are in range. Each travels once."""
+        leaf = self.leaves[0]
+        distinct, places = np.unique(ids.ravel(), return_inverse=True)
+        if not distinct.size:
+            return np.zeros((*ids.shape, *leaf.shape[1:]), leaf.dtype)
+        reads = [
+            Read(server, Key(self.owner, 0, shard), local)
+            for shard, (server, _, local) in enumerate(rows_by_shard(leaf.layout, distinct))
+            if local.size
+        ]
+        found = leaf.layout.join(servers.read(reads))
+        return found[places].reshape(*ids.shape, *leaf.shape[1:])
+
+    def block(self, servers: Servers, number: int, index: Sequence[slice]) -> np.ndarray:
+        """A block of one array, given by a slice with a start and a stop for each axis."""
+        leaf = self.leaves[number]
+        reads = [
+            Read(server, Key(self.owner, number, shard), (*inside, ...))
+            for shard, server, inside in _overlaps(leaf, index)
+        ]
+        if not reads:
+            return np.zeros([part.stop - part.start for part in index], leaf.dtype)
+        return leaf.layout.join(servers.read(reads))
+
+
+def pull(servers: Servers, wanted: Sequence[RemoteArrays]) -> list[list[np.ndarray]]:
+    """The whole arrays of several owners, with one request to each server."""
+    shards = iter(servers.read([read for remote in wanted for read in remote.reads()]))
+    return [
+        [leaf.layout.join([next(shards) for _ in leaf.layout.servers]) for leaf in remote.leaves]
+        for remote in wanted
+    ]
+
+
+def rows_by_shard(layout: Layout, ids: np.ndarray) -> list[tuple[int, slice, np.ndarray]]:
+    """For each shard: its server, the span of the sorted `ids` that it has, and their places."""
+    if layout.axis != 0:
+        return [(server, slice(None), ids) for server in layout.servers]
+    spans = [slice(*np.searchsorted(ids, bounds)) for bounds in layout.bounds()]
+    return [
+        (server, span, ids[span] - start)
+        for server, span, (start, _) in zip(layout.servers, spans, layout.bounds())
+    ]
+
+
+def _overlaps(leaf: Leaf, index: Sequence[slice]) -> list[tuple[int, int, list[slice]]]:
+    layout = leaf.layout
+    if layout.axis is None:
+        return [(0, layout.servers[0], list(index))]
+    found, wanted = [], index[layout.axis]
+    for shard, (server, (start, stop)) in enumerate(zip(layout.servers, layout.bounds())):
+        if max(start, wanted.start) < min(stop, wanted.stop):
+            inside = list(index)
+            inside[layout.axis] = slice(max(wanted.start - start, 0), wanted.stop - start)
+            found.append((shard, server, inside))
+    return found
+
+
+class Placer:
+    """Gives each new array the servers that hold the fewest bytes."""
+
+    def __init__(self, num_servers: int) -> None:
+        self._loads = [0] * num_servers
+        self._lock = threading.RLock()
+
+    def place(self, shape: arrays.Shape, dtype: Any, axis: int, count: int, near: int | None) -> Leaf:
+        """The shards of one array go to different servers, as far as there are enough."""
+        with self._lock:
+            order = sorted(range(len(self._loads)), key=lambda s: (s != near, self._loads[s]))
+            servers = tuple(order[shard % len(order)] for shard in range(count))
+            layout = Layout(servers)
+            if count > 1:
+                layout = Layout(servers, axis, tuple(arrays.balanced_sizes(shape[axis], count)))
+            leaf = Leaf(shape, np.dtype(dtype), layout)
+            self.account([leaf])
+            return leaf
+
+    def account(self, leaves: Sequence[Leaf], sign: int = 1) -> None:
+        with self._lock:
+            for leaf in leaves:
+                for server, shape in zip(leaf.layout.servers, leaf.layout.shapes(leaf.shape)):
+                    self._loads[server] += sign * math.prod(shape) * leaf.dtype.itemsize
