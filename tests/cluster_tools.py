@@ -4,7 +4,6 @@ import os
 import time
 
 import replicax as rx
-from replicax.coordinator.shipping import pickle_code
 
 
 def wait_until(condition, seconds=90):
@@ -41,7 +40,7 @@ def on_each_worker(coordinator, fn, folder, *args):
 def on_each_server(strategy, fn):
     """`fn(store)` from each parameter server."""
     servers = strategy._session.servers
-    return servers.ask("execute", dict.fromkeys(range(len(servers)), (pickle_code(fn),)))
+    return [result for (result,) in servers.execute(dict.fromkeys(range(len(servers)), (fn,)))]
 
 
 def elements_by_server(strategy):

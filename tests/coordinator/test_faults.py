@@ -161,7 +161,11 @@ def test_a_lost_server_is_named_and_a_new_run_resumes(cluster, tmp_path, index):
         strategy = rx.ParameterServerStrategy(cluster, rx.FixedShardsPartitioner(2), timeout=120)
         with strategy.scope():
             counts = rx.Variable(jnp.zeros(4))
-        return rx.ClusterCoordinator(strategy), counts, rx.CheckpointManager(tmp_path, {"c": counts})
+        return (
+            rx.ClusterCoordinator(strategy),
+            counts,
+            rx.CheckpointManager(tmp_path, {"c": counts}),
+        )
 
     coordinator, counts, manager = start_run()
     coordinator.schedule(counts.assign_add, (np.arange(4),)).fetch()

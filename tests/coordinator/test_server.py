@@ -144,12 +144,17 @@ def test_with_tls_only_holders_of_a_certificate_get_in(tmp_path):
             for job in spec.jobs:
                 # Dask greets a peer that it accepts.
                 raw = socket.create_connection(parse_address(spec.task_address(job, 0)), 60)
-                with pytest.raises((ssl.SSLError, ConnectionError)), anonymous.wrap_socket(raw) as s:
+                with (
+                    pytest.raises((ssl.SSLError, ConnectionError)),
+                    anonymous.wrap_socket(raw) as s,
+                ):
                     if not s.recv(1):
                         raise ConnectionError
             for security in (None, Security.temporary()):
                 with pytest.raises(RuntimeError, match="ps 0 at"):
-                    count_to_three(rx.ParameterServerStrategy(resolver, security=security, timeout=1))
+                    count_to_three(
+                        rx.ParameterServerStrategy(resolver, security=security, timeout=1)
+                    )
             with Client(server.target, security=made, set_as_default=False) as client:
                 assert client.status == "running"
         worker.terminate()

@@ -10,8 +10,8 @@ import sys
 
 import jax
 
-from ..cluster.tf_config import TFConfigClusterResolver
-from ..coordinator.server import Server
+from replicax.cluster.tf_config import TFConfigClusterResolver
+from replicax.coordinator.server import Server
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, NamedTuple
 
-from .errors import RemoteError
-from .ledger import Horizon
-from .roster import Roster
+from replicax.coordinator.errors import RemoteError
+from replicax.coordinator.ledger import Horizon
+from replicax.coordinator.roster import Roster
 
 BATCH_SECONDS = 0.1
 """A worker starts no further call of a batch after this long, and hands the rest back."""

@@ -8,9 +8,9 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from .errors import CallCancelledError
-from .remote_value import RemoteValue
-from .shipping import Parcel, Pickled
+from replicax.coordinator.errors import CallCancelledError
+from replicax.coordinator.remote_value import RemoteValue
+from replicax.coordinator.shipping import Parcel, Pickled
 
 MAX_CALLS = 4096
 MAX_ARGUMENT_BYTES = 256 << 20

@@ -9,14 +9,20 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 
-from .call_queue import Call
-from .errors import CallCancelledError, CannotShipError
-from .per_worker import BuiltValues, PerWorkerDataset, PerWorkerValues, Recipe, build_value
-from .remote_value import RemoteValue, unpickle_result
-from .shipping import Pickled, claim
+from replicax.coordinator.call_queue import Call
+from replicax.coordinator.errors import CallCancelledError, CannotShipError
+from replicax.coordinator.per_worker import (
+    BuiltValues,
+    PerWorkerDataset,
+    PerWorkerValues,
+    Recipe,
+    build_value,
+)
+from replicax.coordinator.remote_value import RemoteValue, unpickle_result
+from replicax.coordinator.shipping import Pickled, claim
 
 if TYPE_CHECKING:
-    from .strategy import ParameterServerStrategy
+    from replicax.coordinator.strategy import ParameterServerStrategy
 
 T = TypeVar("T")
 
@@ -123,7 +129,7 @@ class ClusterCoordinator:
         Returns the fetched results: worker 0's in order, then worker 1's, and so on. If a worker
         dies, another builds its dataset and goes on from the same place.
         """
-        from .engine.epoch import Epoch
+        from replicax.coordinator.engine.epoch import Epoch
 
         if not isinstance(per_worker_dataset, PerWorkerDataset):
             raise TypeError(

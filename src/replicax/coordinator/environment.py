@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from .batch import Terms
+from replicax.coordinator.batch import Terms
 
 # Each changes results, and has a context manager of the same name in `jax`.
 _JAX_OPTIONS = (

@@ -14,14 +14,14 @@ import time
 import weakref
 from collections.abc import Sequence
 
-from ..cluster import processes
-from ..cluster.address import LOOPBACK, free_addresses, listen, parse_address
-from ..cluster.local_job import check_count, local_tasks
-from ..cluster.resolvers import SimpleClusterResolver
-from ..cluster.spec import ClusterSpec
-from ..cluster.tf_config import format_tf_config
-from .environment import python_path
-from .roster import Roster
+from replicax.cluster import processes
+from replicax.cluster.address import LOOPBACK, free_addresses, listen, parse_address
+from replicax.cluster.local_job import check_count, local_tasks
+from replicax.cluster.resolvers import SimpleClusterResolver
+from replicax.cluster.spec import ClusterSpec
+from replicax.cluster.tf_config import format_tf_config
+from replicax.coordinator.environment import python_path
+from replicax.coordinator.roster import Roster
 
 _START_SECONDS = 180
 
@@ -38,7 +38,7 @@ def local_cluster(
     ...     resolver.cluster_spec().jobs
     ['worker', 'ps']
     """
-    from . import engine  # noqa: F401  Says how to install Dask, before any process starts.
+    from replicax.coordinator import engine  # noqa: F401  Says how to install Dask, before any process starts.
 
     check_count("workers", workers)
     check_count("ps", ps)
@@ -102,7 +102,7 @@ class LocalCluster(SimpleClusterResolver):
 
     def close(self) -> None:
         """Ends the processes, and this process's connections to them."""
-        from .engine.session import close_sessions
+        from replicax.coordinator.engine.session import close_sessions
 
         try:
             close_sessions(Roster.of(self.cluster_spec()))

@@ -6,9 +6,9 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-from .errors import CannotShipError
-from .shipping import Parcel, Shippable, Shipper, claim
-from .worker_context import current_worker
+from replicax.coordinator.errors import CannotShipError
+from replicax.coordinator.shipping import Parcel, Shippable, Shipper, claim
+from replicax.coordinator.worker_context import current_worker
 
 T = TypeVar("T")
 

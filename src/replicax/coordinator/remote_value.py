@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import jax
 import numpy as np
 
-from .errors import CannotShipError
-from .shipping import CodePickler, Parcel, Shippable, Shipper
+from replicax.coordinator.errors import CannotShipError
+from replicax.coordinator.shipping import CodePickler, Parcel, Shippable, Shipper
 
 if TYPE_CHECKING:
-    from .call_queue import CallQueue
+    from replicax.coordinator.call_queue import CallQueue
 
 T = TypeVar("T")
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
-from ..cluster.address import Address, parse_address
-from ..cluster.spec import ClusterSpec
+from replicax.cluster.address import Address, parse_address
+from replicax.cluster.spec import ClusterSpec
 
 CHIEF_JOBS = ("chief", "master")
 

@@ -4,19 +4,30 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import pickle
 import time
 from collections.abc import Iterator
 from typing import Any
 
-from . import shipping
-from .batch import BATCH_BYTES, BATCH_SECONDS, Batch, Notice, Order, Report, Source, Terms
-from .environment import coordinator_settings
-from .errors import RemoteError
-from .remote_value import pickle_result
-from .roster import Task
-from .servers import Servers, Transport
-from .worker_context import WorkerContext, acting_as, current_worker
+from replicax.coordinator import shipping
+from replicax.coordinator.batch import (
+    BATCH_BYTES,
+    BATCH_SECONDS,
+    Batch,
+    Notice,
+    Order,
+    Report,
+    Source,
+    Terms,
+)
+from replicax.coordinator.environment import coordinator_settings
+from replicax.coordinator.errors import RemoteError
+from replicax.coordinator.remote_value import pickle_result
+from replicax.coordinator.roster import Task
+from replicax.coordinator.servers import Servers, Transport
+from replicax.coordinator.strategy import ParameterServerStrategy
+from replicax.coordinator.worker_context import WorkerContext, acting_as, current_worker
 
 _END = object()
 
@@ -36,6 +47,10 @@ class Runner:
         self._loaded: dict[int, dict[Any, Any]] = {}
         self._cancelled: collections.deque[str] = collections.deque(maxlen=64)
         self._closed = False
+
+    @functools.cached_property
+    def strategy(self) -> ParameterServerStrategy:
+        return ParameterServerStrategy._on_worker(self.terms.roster, self._task, self.servers)
 
     def run(self, batch: Batch) -> Report:
         results: list[bytes] = []
@@ -78,7 +93,8 @@ class Runner:
         args, kwargs = pickle.loads(order.arguments)
         self.call, self._writes = order.number, collections.Counter()
         try:
-            return pickle_result(fn(*data, *args, **kwargs))
+            with self.strategy.scope():
+                return pickle_result(fn(*data, *args, **kwargs))
         finally:
             self.call = -1
 

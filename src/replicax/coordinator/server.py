@@ -6,12 +6,12 @@ import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..cluster.address import LOOPBACK
-from ..cluster.spec import ClusterSpec, parse_task_index
-from .roster import Roster, Task
+from replicax.cluster.address import LOOPBACK
+from replicax.cluster.spec import ClusterSpec, parse_task_index
+from replicax.coordinator.roster import Roster, Task
 
 if TYPE_CHECKING:
-    from .engine.hosting import Host
+    from replicax.coordinator.engine.hosting import Host
 
 
 class Server:
@@ -41,7 +41,7 @@ class Server:
         security: Any = None,
         insecure: bool = False,
     ) -> None:
-        from .engine.security import resolve_access
+        from replicax.coordinator.engine.security import resolve_access
 
         spec = ClusterSpec(cluster)
         self._roster = Roster.of(spec)
@@ -69,7 +69,7 @@ class Server:
 
     def start(self) -> None:
         """Listens, and returns without waiting for other tasks. Does nothing if it is running."""
-        from .engine.hosting import Host
+        from replicax.coordinator.engine.hosting import Host
 
         with self._lock:
             if self._host is None:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import collections
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from .roster import Roster, Task
-from .storage.changes import Write, WriteId
-from .storage.store import Key
+from replicax.coordinator.roster import Roster, Task
+from replicax.coordinator.shipping import pickle_code
+from replicax.coordinator.storage.changes import Write, WriteId
+from replicax.coordinator.storage.store import Key, ShardStore
 
 Request = tuple[Task, str, tuple[Any, ...]]
 CallScope = Callable[[], AbstractContextManager[tuple[int, collections.Counter[int]]]]
@@ -38,16 +39,20 @@ class Servers:
     """
 
     def __init__(self, roster: Roster, transport: Transport, call_scope: CallScope) -> None:
-        self._tasks = roster.servers
+        self.tasks = roster.servers
         self._transport = transport
         self._call_scope = call_scope
 
     def __len__(self) -> int:
-        return len(self._tasks)
+        return len(self.tasks)
 
     def ask(self, method: str, arguments: dict[int, tuple[Any, ...]]) -> list[Any]:
-        requests = [(self._tasks[server], method, args) for server, args in arguments.items()]
+        requests = [(self.tasks[server], method, args) for server, args in arguments.items()]
         return self._transport.ask_all(requests) if requests else []
+
+    def execute(self, jobs: Mapping[int, Sequence[Callable[[ShardStore], Any]]]) -> list[Any]:
+        """Calls functions of its store on each of some servers, with no write in between."""
+        return self.ask("execute", {server: (pickle_code(js),) for server, js in jobs.items()})
 
     def read(self, reads: Sequence[Read]) -> list[np.ndarray]:
         """Makes one request of each server involved, and all of them at once."""

@@ -19,6 +19,9 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from replicax.coordinator.errors import CannotShipError
+from replicax.variables.variable import Stateful
+
 _RECENT_PARCELS = 64
 _RECENT_PARCEL_BYTES = 1 << 20
 
@@ -154,6 +157,11 @@ class _ParcelPickler(CodePickler):
             return int, (obj.token,)
         if isinstance(obj, Shippable):
             return claim, (obj._parcel_for(self._shipper),)
+        if isinstance(obj, Stateful):
+            raise CannotShipError(
+                f"{obj!r} is not on the parameter servers, so each worker would change a copy of "
+                "its own. Make it inside `with strategy.scope():`."
+            )
         reduced = super().reducer_override(obj)
         by_value = reduced is not NotImplemented
         if self._share_functions and by_value and isinstance(obj, types.FunctionType):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from .runner import Runner
+    from replicax.coordinator.runner import Runner
 
 
 class WorkerContext(NamedTuple):
@@ -16,7 +16,7 @@ class WorkerContext(NamedTuple):
     number: int
 
     def input_context(self) -> Any:
-        from ..core.context import InputContext
+        from replicax.core.context import InputContext
 
         return InputContext(len(self.runner.terms.roster.workers), self.number, 1)
 

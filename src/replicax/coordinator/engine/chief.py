@@ -6,10 +6,10 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from ...cluster.address import Address
-from ..roster import CHIEF_JOBS, Roster
-from .hosting import CannotListenError, Host
-from .security import Access
+from replicax.cluster.address import Address
+from replicax.coordinator.engine.hosting import CannotListenError, Host
+from replicax.coordinator.engine.security import Access
+from replicax.coordinator.roster import CHIEF_JOBS, Roster
 
 _lock = threading.Lock()
 _hosts: dict[Address, tuple[Host, int]] = {}

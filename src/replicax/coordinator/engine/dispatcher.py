@@ -12,17 +12,25 @@ from typing import TYPE_CHECKING, Any
 
 from distributed import KilledWorker
 
-from ..batch import BATCH_BYTES, BATCH_CALLS, BATCH_SECONDS, Batch, Notice, Order, Report
-from ..call_queue import Call
-from ..errors import TaskLostError
-from ..roster import Task, names
-from ..shipping import Parcel
-from .loop import first_of
-from .settings import MAX_LOST_WORKERS
-from .worker_node import RUNS_CALLS, run_batch
+from replicax.coordinator.batch import (
+    BATCH_BYTES,
+    BATCH_CALLS,
+    BATCH_SECONDS,
+    Batch,
+    Notice,
+    Order,
+    Report,
+)
+from replicax.coordinator.call_queue import Call
+from replicax.coordinator.engine.loop import first_of
+from replicax.coordinator.engine.settings import MAX_LOST_WORKERS
+from replicax.coordinator.engine.worker_node import RUNS_CALLS, run_batch
+from replicax.coordinator.errors import TaskLostError
+from replicax.coordinator.roster import Task, names
+from replicax.coordinator.shipping import Parcel
 
 if TYPE_CHECKING:
-    from .session import Session
+    from replicax.coordinator.engine.session import Session
 
 _GRACE_SECONDS = 3
 

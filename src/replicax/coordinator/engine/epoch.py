@@ -6,11 +6,11 @@ import asyncio
 import contextlib
 import time
 
-from ..batch import BATCH_CALLS, BATCH_SECONDS, Batch, Notice, Order, Source
-from ..call_queue import Call
-from ..roster import Task
-from ..shipping import Parcel
-from .session import Session
+from replicax.coordinator.batch import BATCH_CALLS, BATCH_SECONDS, Batch, Notice, Order, Source
+from replicax.coordinator.call_queue import Call
+from replicax.coordinator.engine.session import Session
+from replicax.coordinator.roster import Task
+from replicax.coordinator.shipping import Parcel
 
 
 class Epoch:
@@ -76,7 +76,9 @@ class Epoch:
         own = session.roster.workers[worker]
         while True:
             live = session.live_workers()
-            still_starting = str(own) not in session.ever_seen and session.waited() < session.patience
+            still_starting = (
+                str(own) not in session.ever_seen and session.waited() < session.patience
+            )
             if live and not still_starting:
                 break
             session.dispatcher.check_for_workers(start)

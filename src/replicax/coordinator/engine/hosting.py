@@ -9,12 +9,12 @@ import errno
 import logging
 from typing import Any
 
-from ..roster import Roster, Task
-from .loop import LoopThread
-from .scheduler_node import SchedulerNode
-from .security import Access
-from .settings import dask_settings
-from .worker_node import WorkerNode
+from replicax.coordinator.engine.loop import LoopThread
+from replicax.coordinator.engine.scheduler_node import SchedulerNode
+from replicax.coordinator.engine.security import Access
+from replicax.coordinator.engine.settings import dask_settings
+from replicax.coordinator.engine.worker_node import WorkerNode
+from replicax.coordinator.roster import Roster, Task
 
 logger = logging.getLogger("replicax")
 

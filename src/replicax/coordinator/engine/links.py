@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 from distributed.core import ConnectionPool
 from distributed.protocol.serialize import Pickled
 
-from ..errors import RemoteError, TaskLostError, server_lost
-from ..roster import Roster, Task
-from ..servers import Request
-from .security import Access
+from replicax.coordinator.engine.security import Access
+from replicax.coordinator.errors import RemoteError, TaskLostError, server_lost
+from replicax.coordinator.roster import Roster, Task
+from replicax.coordinator.servers import Request
 
 T = TypeVar("T")
 

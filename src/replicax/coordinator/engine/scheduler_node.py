@@ -12,12 +12,12 @@ from distributed import Scheduler, SchedulerPlugin
 from distributed.stealing import WorkStealing
 from tornado.ioloop import PeriodicCallback
 
-from ..batch import Notice, Terms
-from ..roster import Roster, Task
-from .links import HANDLER, make_handler
-from .security import Access
-from .settings import SEND_INTERVAL
-from .shard_service import ShardService
+from replicax.coordinator.batch import Notice, Terms
+from replicax.coordinator.engine.links import HANDLER, make_handler
+from replicax.coordinator.engine.security import Access
+from replicax.coordinator.engine.settings import SEND_INTERVAL
+from replicax.coordinator.engine.shard_service import ShardService
+from replicax.coordinator.roster import Roster, Task
 
 NOTICE = "replicax-notice"
 POLL_SECONDS = 0.5

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from distributed import Security
 
-from ...cluster.address import Address
-from ..roster import Roster
+from replicax.cluster.address import Address
+from replicax.coordinator.roster import Roster
 
 _ROLES = ("scheduler", "worker", "client")
 

@@ -14,21 +14,21 @@ from typing import Any, TypeVar
 
 from distributed import Client
 
-from ..batch import Notice, Terms
-from ..call_queue import CallQueue
-from ..environment import jax_options, python_path
-from ..errors import TaskLostError, server_lost
-from ..ledger import Horizon, Ledger
-from ..roster import Roster, Task
-from ..servers import Request, Servers
-from ..shipping import Shipper
-from .chief import chief_scheduler
-from .dispatcher import Dispatcher
-from .links import CONNECT_SECONDS, Links
-from .loop import LoopThread, first_of
-from .scheduler_node import Member, Membership
-from .security import Access
-from .settings import SEND_INTERVAL, dask_settings
+from replicax.coordinator.batch import Notice, Terms
+from replicax.coordinator.call_queue import CallQueue
+from replicax.coordinator.engine.chief import chief_scheduler
+from replicax.coordinator.engine.dispatcher import Dispatcher
+from replicax.coordinator.engine.links import CONNECT_SECONDS, Links
+from replicax.coordinator.engine.loop import LoopThread, first_of
+from replicax.coordinator.engine.scheduler_node import Member, Membership
+from replicax.coordinator.engine.security import Access
+from replicax.coordinator.engine.settings import SEND_INTERVAL, dask_settings
+from replicax.coordinator.environment import jax_options, python_path
+from replicax.coordinator.errors import TaskLostError, server_lost
+from replicax.coordinator.ledger import Horizon, Ledger
+from replicax.coordinator.roster import Roster, Task
+from replicax.coordinator.servers import Request, Servers
+from replicax.coordinator.shipping import Shipper
 
 T = TypeVar("T")
 

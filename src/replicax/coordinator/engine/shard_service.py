@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from ..batch import Notice, Terms
-from ..environment import coordinator_settings, extend_python_path
-from ..errors import server_lost
-from ..roster import Roster, Task
-from ..storage.changes import Change, Messages, WriteId
-from ..storage.journal import Journal
-from ..storage.store import Key, ShardStore
-from .links import Links
-from .security import Access
+from replicax.coordinator.batch import Notice, Terms
+from replicax.coordinator.engine.links import Links
+from replicax.coordinator.engine.security import Access
+from replicax.coordinator.environment import coordinator_settings, extend_python_path
+from replicax.coordinator.errors import server_lost
+from replicax.coordinator.roster import Roster, Task
+from replicax.coordinator.storage.changes import Change, Messages, WriteId
+from replicax.coordinator.storage.journal import Journal
+from replicax.coordinator.storage.store import Key, ShardStore
 
 
 class _Holdings:
@@ -52,10 +52,10 @@ class ShardService:
         held = self._holdings(session)
         return await self._work(held, lambda: [held.store.read(*part) for part in parts])
 
-    async def execute(self, session: str, job: bytes) -> Any:
-        """Runs a pickled function of the store, such as the initializer of some shards."""
+    async def execute(self, session: str, jobs: bytes) -> list[Any]:
+        """Runs pickled functions of the store, such as the initializers of some shards."""
         held = self._holdings(session)
-        return await self._work(held, lambda: pickle.loads(job)(held.store))
+        return await self._work(held, lambda: [job(held.store) for job in pickle.loads(jobs)])
 
     async def stage(self, session: str, attempt: str, parts: list[tuple[WriteId, Change]]) -> None:
         for write, change in parts:

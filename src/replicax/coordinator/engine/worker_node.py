@@ -11,15 +11,15 @@ from typing import Any, cast
 from distributed import Worker, get_worker
 from distributed.comm import connect
 
-from ..batch import Notice
-from ..environment import extend_python_path
-from ..errors import TaskLostError
-from ..roster import Roster, Task
-from ..runner import Runner
-from .links import HANDLER, Links, make_handler
-from .scheduler_node import NOTICE
-from .security import Access
-from .shard_service import ShardService
+from replicax.coordinator.batch import Notice
+from replicax.coordinator.engine.links import HANDLER, Links, make_handler
+from replicax.coordinator.engine.scheduler_node import NOTICE
+from replicax.coordinator.engine.security import Access
+from replicax.coordinator.engine.shard_service import ShardService
+from replicax.coordinator.environment import extend_python_path
+from replicax.coordinator.errors import TaskLostError
+from replicax.coordinator.roster import Roster, Task
+from replicax.coordinator.runner import Runner
 
 RUNS_CALLS = {"calls": 1}
 """The Dask resource that keeps calls off the servers."""

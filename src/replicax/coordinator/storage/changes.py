@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .store import Key, ShardStore
+from replicax.coordinator.storage.store import Key, ShardStore
 
 Messages = dict[int, Any]
 

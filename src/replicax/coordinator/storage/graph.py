@@ -17,8 +17,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core as jex
 
-from ...core import jax_compat, jaxprs
-from .layout import Layout
+from replicax.coordinator.storage.layout import Layout
+from replicax.core import jax_compat, jaxprs
 
 ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
@@ -113,7 +113,9 @@ class Graph:
         if value.axis is None or len(value.pieces) == 1:
             return value.pieces[0]
         axis = value.axis
-        return self._add(lambda *xs: lax.concatenate(xs, axis), value.pieces, value.pieces[0].server)
+        return self._add(
+            lambda *xs: lax.concatenate(xs, axis), value.pieces, value.pieces[0].server
+        )
 
     def _equation(self, eqn: Any, operands: list[Value]) -> list[Value]:
         name = eqn.primitive.name

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..ledger import Horizon
-from .changes import Change, WriteId
+from replicax.coordinator.ledger import Horizon
+from replicax.coordinator.storage.changes import Change, WriteId
 
 
 class Journal:

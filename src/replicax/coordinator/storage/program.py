@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from .changes import Messages
-from .graph import Graph, Node
+from replicax.coordinator.storage.changes import Messages
+from replicax.coordinator.storage.graph import Graph, Node
 
 Inputs = Callable[[Node], Any]
 

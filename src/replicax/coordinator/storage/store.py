@@ -34,8 +34,8 @@ class ShardStore:
             return self._arrays[key.owner][key]
         except KeyError:
             raise RuntimeError(
-                "This Variable or Optimizer no longer exists on the servers. Keep a reference to "
-                "it on the coordinator for as long as calls use it."
+                "A Variable was made from shapes alone and has no value yet. Assign one, or "
+                "restore it from a checkpoint."
             ) from None
 
     def read(self, key: Key, index: Any = None) -> np.ndarray:

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 from jax.extend import core as jex
-from jax.interpreters import batching, mlir
+from jax.interpreters import batching, mlir, partial_eval
 
 Type = tuple[tuple[int, ...], Any]
 
@@ -26,7 +26,7 @@ def host_call(
 ) -> list[jax.Array]:
     """`fn(*args)` on NumPy arrays that are valid only until it returns. Not differentiable.
 
-    Under `vmap`, the last argument and the results get the new axis in front.
+    A call with results is a read, and is dropped if none is used. Under `vmap`, the last argument and the results get the new axis in front.
     """
     return host_call_p.bind(*args, fn=fn, results=tuple(results))
 
@@ -70,6 +70,12 @@ def _batch(_: Any, args: Any, dims: Any, *, fn: Any, results: Sequence[Type]) ->
     return host_call(fn, [*args[:-1], last], batched), [0] * len(results)
 
 
+def _drop_unused_read(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+    is_needed = any(used) or not used
+    return [is_needed] * len(eqn.invars), eqn if is_needed else None
+
+
+partial_eval.dce_rules[host_call_p] = _drop_unused_read
 host_call_p.def_effectful_abstract_eval(_abstract)
 batching.fancy_primitive_batchers[host_call_p] = _batch
 mlir.register_lowering(host_call_p, _lower, cacheable=False)

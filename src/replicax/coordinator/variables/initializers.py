@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ...core import arrays
-from ..storage.store import Key, ShardStore
-from .windows import Window, Windows
+from replicax.coordinator.storage.store import Key, ShardStore
+from replicax.coordinator.variables.windows import Window, Windows
+from replicax.core import arrays
 
 _CHUNK_ELEMENTS = 1 << 20
 """A shard is filled in windows of this size, because random numbers need large temporaries."""
@@ -28,14 +28,16 @@ class Fill(NamedTuple):
 
     def __call__(self, store: ShardStore) -> None:
         (window,) = self.program.out_avals
-        shard = np.empty(self.shape, window.dtype)
-        along = np.moveaxis(shard, self.axis, 0)
-        size, compiled = window.shape[self.axis], jax.jit(self.program.call)
+        shard, compiled = np.zeros(self.shape, window.dtype), jax.jit(self.program.call)
         with jax.default_device(jax.local_devices(backend="cpu")[0]):
-            for start in range(0, len(along), size):
-                start = min(start, len(along) - size)
-                part = np.asarray(compiled(np.uint32(self.offset + start)))
-                along[start : start + size] = np.moveaxis(part, self.axis, 0)
+            if shard.size and window.shape == self.shape:
+                shard[...] = compiled(np.uint32(self.offset))
+            elif shard.size:
+                along, size = np.moveaxis(shard, self.axis, 0), window.shape[self.axis]
+                for start in range(0, len(along), size):
+                    start = min(start, len(along) - size)
+                    part = np.asarray(compiled(np.uint32(self.offset + start)))
+                    along[start : start + size] = np.moveaxis(part, self.axis, 0)
         store.put(self.key, shard)
 
 
@@ -44,23 +46,28 @@ class Initializer:
 
     def __init__(self, closed: Any) -> None:
         self._closed = closed
-        self._programs: dict[tuple[int, int, int], tuple[jax.export.Exported, bool]] = {}
+        self._programs: dict[tuple[int, int, int | None], tuple[jax.export.Exported, bool]] = {}
 
     def fill(self, key: Key, shape: arrays.Shape, axis: int, offset: int) -> Fill:
         """For the shard of this shape that starts at `offset` along `axis`."""
+        if not shape or 0 in shape:
+            return Fill(key, self._export(key.leaf, axis, None)[0], shape, axis, offset)
         row = math.prod(shape) // shape[axis]
-        program, windowed = self._export(key.leaf, axis, min(shape[axis], -(-_CHUNK_ELEMENTS // row)))
+        program, windowed = self._export(
+            key.leaf, axis, min(shape[axis], -(-_CHUNK_ELEMENTS // row))
+        )
         if not windowed:
             program, _ = self._export(key.leaf, axis, shape[axis])
         return Fill(key, program, shape, axis, offset)
 
-    def _export(self, output: int, axis: int, size: int) -> tuple[jax.export.Exported, bool]:
+    def _export(self, output: int, axis: int, size: int | None) -> tuple[jax.export.Exported, bool]:
         if (output, axis, size) not in self._programs:
             made_a_whole = []
 
             def window(start: jax.Array) -> jax.Array:
-                windows = Windows(Window(axis, start, size))
-                result = windows.evaluate(self._closed, output)
+                windows = Windows(Window(axis, start, size or 0))
+                found = windows.evaluate(self._closed, output)
+                result = found.whole() if size is None else found.part()
                 made_a_whole.append(windows.made_a_whole)
                 return result
 

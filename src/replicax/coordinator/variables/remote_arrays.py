@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...core import arrays
-from ..servers import Read, Servers
-from ..storage.changes import Assignment, Change, Write
-from ..storage.layout import Layout
-from ..storage.store import Key
+from replicax.coordinator.servers import Read, Servers
+from replicax.coordinator.storage.changes import Assignment, Change, Write
+from replicax.coordinator.storage.layout import Layout
+from replicax.coordinator.storage.store import Key
+from replicax.core import arrays
 
 
 class Leaf(NamedTuple):
@@ -37,14 +37,7 @@ class RemoteArrays(NamedTuple):
     owner: int
     leaves: tuple[Leaf, ...]
 
-    def reads(self) -> list[Read]:
-        return [
-            Read(server, Key(self.owner, number, shard))
-            for number, leaf in enumerate(self.leaves)
-            for shard, server in enumerate(leaf.layout.servers)
-        ]
-
-    def assignment(self, method: str, values: Sequence[np.ndarray]) -> Write:
+    def assignment(self, method: str, *values: np.ndarray) -> Write:
         operands: dict[int, dict[Key, np.ndarray]] = collections.defaultdict(dict)
         for number, (leaf, value) in enumerate(zip(self.leaves, values, strict=True)):
             for shard, (server, part) in enumerate(zip(leaf.layout.servers, leaf.layout.parts())):
@@ -79,13 +72,24 @@ class RemoteArrays(NamedTuple):
         return leaf.layout.join(servers.read(reads))
 
 
-def pull(servers: Servers, wanted: Sequence[RemoteArrays]) -> list[list[np.ndarray]]:
-    """The whole arrays of several owners, with one request to each server."""
-    shards = iter(servers.read([read for remote in wanted for read in remote.reads()]))
-    return [
-        [leaf.layout.join([next(shards) for _ in leaf.layout.servers]) for leaf in remote.leaves]
-        for remote in wanted
+def pull(servers: Servers, wanted: Sequence[tuple[RemoteArrays, int]]) -> list[np.ndarray]:
+    """Whole arrays, each given by its number in its owner, with one request to each server."""
+    layouts = [remote.leaves[number].layout for remote, number in wanted]
+    reads = [
+        Read(server, Key(remote.owner, number, shard))
+        for (remote, number), layout in zip(wanted, layouts)
+        for shard, server in enumerate(layout.servers)
     ]
+    shards = iter(servers.read(reads))
+    return [layout.join([next(shards) for _ in layout.servers]) for layout in layouts]
+
+
+def check_rows(ids: np.ndarray, num_rows: int, what: str) -> None:
+    if (wrong := ids[(ids < 0) | (ids >= num_rows)]).size:
+        raise ValueError(
+            f"{what} include {wrong[0]}, which is out of range for a table of {num_rows} rows. "
+            f"Use ids from 0 to {num_rows - 1}."
+        )
 
 
 def rows_by_shard(layout: Layout, ids: np.ndarray) -> list[tuple[int, slice, np.ndarray]]:
@@ -119,7 +123,9 @@ class Placer:
         self._loads = [0] * num_servers
         self._lock = threading.RLock()
 
-    def place(self, shape: arrays.Shape, dtype: Any, axis: int, count: int, near: int | None) -> Leaf:
+    def place(
+        self, shape: arrays.Shape, dtype: Any, axis: int, count: int, near: int | None
+    ) -> Leaf:
         """The shards of one array go to different servers, as far as there are enough."""
         with self._lock:
             order = sorted(range(len(self._loads)), key=lambda s: (s != near, self._loads[s]))

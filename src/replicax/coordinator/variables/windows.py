@@ -13,8 +13,8 @@ from jax import lax
 from jax.extend import core as jex
 from jax.extend import random as jex_random
 
-from ...core import arrays, jax_compat, jaxprs
-from ..storage.graph import ELEMENTWISE
+from replicax.coordinator.storage.graph import ELEMENTWISE
+from replicax.core import arrays, jax_compat, jaxprs
 
 
 class Window(NamedTuple):
@@ -36,8 +36,8 @@ class Windows:
         self.made_a_whole = False
         """Whether an operation had to compute all of its result, for a window to be cut from it."""
 
-    def evaluate(self, closed: Any, output: int) -> jax.Array:
-        return self._call(closed, [])[output].part()
+    def evaluate(self, closed: Any, output: int) -> _Lazy:
+        return self._call(closed, [])[output]
 
     def _call(self, closed: Any, operands: Sequence[_Lazy]) -> list[_Lazy]:
         jaxpr, consts = jax_compat.open_jaxpr(closed)

@@ -1,0 +1,111 @@
+"""A step's own copy of a remote Variable, and the program that fills it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+
+from replicax.coordinator.variables.remote_arrays import RemoteArrays, pull
+from replicax.core import arrays, jax_compat, jaxprs
+from replicax.core.mesh import outside_user_mesh
+from replicax.tracing.program import Program
+from replicax.variables.cell import Cell
+from replicax.variables.layout import Layout
+
+if TYPE_CHECKING:
+    from replicax.coordinator.variables.channel import Channel
+
+
+def to_bits(x: Any) -> Any:
+    """An array as the servers store it."""
+    return jax.random.key_data(x) if arrays.is_key(x.dtype) else x
+
+
+def from_bits(bits: Any, dtype: Any) -> Any:
+    return jax.random.wrap_key_data(bits, dtype=dtype) if arrays.is_key(dtype) else bits
+
+
+class ServerProgram(Program):
+    """Pulls, in one request, the arrays that the program uses, and runs it.
+
+    A trace reads and writes a `Mirror` like any Cell, and sends each write to the servers besides.
+    So the Mirror's last value is not needed, and without it most of the work on Mirrors is dead
+    code: a table that is only looked up and updated is never pulled.
+    """
+
+    def __init__(self, name: str, body: Any, trace: Any, *rest: Any) -> None:
+        super().__init__(name, body, trace, *rest)
+        self._mirrors = [cell for cell in trace.cells if isinstance(cell, Mirror)]
+        self._channel = self._mirrors[0].channel
+        if any(mirror.channel is not self._channel for mirror in self._mirrors):
+            raise ValueError(
+                "This `rx.function` uses Variables of two ParameterServerStrategies. Give each "
+                "strategy a function of its own."
+            )
+        self._recipe = name, body, trace, rest
+
+    @functools.cached_property
+    def _pruned(self) -> tuple[Program, Cell, list[tuple[RemoteArrays, int]]]:
+        """A plain Program, the Cell in which it finds the pulled arrays, and which these are."""
+        name, body, trace, rest = self._recipe
+        own = [cell for cell in trace.cells if not isinstance(cell, Mirror)]
+        written = tuple(cell for cell in trace.written if not isinstance(cell, Mirror))
+
+        def without_mirrors(remote: Any, local: Any, args: Any) -> Any:
+            results, final = body(dict(zip(self._mirrors + own, remote + local)), args)
+            return results, [list(final[cell]) for cell in written]
+
+        types = [[self.cell_types(cell) for cell in cells] for cells in (self._mirrors, own)]
+        traced = jax.make_jaxpr(without_mirrors, return_shape=True)
+        jaxpr, returned = traced(*types, self.argument_types)
+        leaves = [(mirror, i) for mirror in self._mirrors for i in range(len(mirror.layouts))]
+        jaxpr, is_used = jax_compat.without_dead_code(jaxpr, optional_inputs=len(leaves))
+        used = [leaf for leaf, flag in zip(leaves, is_used) if flag]
+        wanted = [(mirror.remote, i) for mirror, i in used if mirror.remote]
+        stored = [remote.leaves[i] for remote, i in wanted]
+        inbox = Cell(
+            self._mirrors[0].name, [Layout(x.shape, x.dtype) for x in stored], self.replicas
+        )
+
+        def pruned(state: Mapping[Cell, Sequence[Any]], args: Sequence[Any]) -> Any:
+            pulled = [from_bits(x, m.layouts[i].dtype) for x, (m, i) in zip(state[inbox], used)]
+            local = [x for cell in own for x in state[cell]]
+            outputs = jaxprs.evaluate(jaxpr, [*pulled, *local, *map(jnp.asarray, args)])
+            results, final = jax.tree.unflatten(jax.tree.structure(returned), outputs)
+            return results, dict(zip(written, final))
+
+        plain = dataclasses.replace(trace, cells=(inbox, *own), written=written)
+        return Program(name, pruned, plain, *rest), inbox, wanted
+
+    def lower(self) -> jax.stages.Lowered:
+        return self._pruned[0].lower()
+
+    @outside_user_mesh
+    def _execute(self, args: list[Any]) -> list[Any]:
+        if not jax_compat.is_eager():
+            self._require_transformable()
+        program, inbox, wanted = self._pruned
+        with self._channel.running():
+            inbox.arrays = pull(self._channel.servers, wanted)
+            try:
+                return program._execute(args)
+            finally:
+                inbox.arrays = None
+
+
+class Mirror(Cell):
+    """A Cell that has a value only inside a trace. Its Variable's arrays are on the servers."""
+
+    __slots__ = ("channel", "remote")
+    program_class = ServerProgram
+
+    def __init__(
+        self, name: str, layouts: Sequence[Layout], channel: Channel, remote: RemoteArrays | None
+    ) -> None:
+        super().__init__(name, layouts, channel.replicas)
+        self.channel, self.remote = channel, remote
