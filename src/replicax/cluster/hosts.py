@@ -66,11 +66,14 @@ class ClusterHosts(Hosts):
         return self._link.activity.compiling()
 
     def share(self, topic: str, value: Any) -> list[Any]:
-        values = self._link.collect(self._link.post(topic, value), f"waits to share {topic}")
-        return [values[host] for host in self._order]
+        return self.collect(self.post(topic, value), f"waits to share {topic}")
 
-    def waiting_for(self, topic: str) -> contextlib.AbstractContextManager[None]:
-        return self._link.waiting_for(topic)
+    def post(self, topic: str, value: Any) -> Any:
+        return self._link.post(topic, value)
+
+    def collect(self, ticket: Any, doing: str) -> list[Any]:
+        values = self._link.collect(ticket, doing)
+        return [values[host] for host in self._order]
 
     def drop_topic(self, topic: str) -> None:
         self._link.drop(topic)

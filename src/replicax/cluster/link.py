@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import itertools
 import logging
 import threading
@@ -43,7 +42,6 @@ class Link:
         self._results: dict[Round, list[Any]] = {}
         self._gone: set[int] = set()
         self._waits: dict[int, Wait] = {}  # By thread.
-        self._awaited_topic: str | None = None
         self._dropped: set[str] = set()
         self._finished = threading.Event()
 
@@ -80,22 +78,11 @@ class Link:
             values = self._results.pop(key)
         return values if len(values) == len(self.names) else values * len(self.names)
 
-    @contextlib.contextmanager
-    def waiting_for(self, topic: str) -> Iterator[None]:
-        """Meanwhile, another thread's wait on `topic` counts as that of the user's loop."""
-        if threading.get_ident() != self.activity.driver:
-            yield
-            return
-        self._awaited_topic = topic
-        try:
-            yield
-        finally:
-            self._awaited_topic = None
-
     def drop(self, topic: str) -> None:
         """Wakes the threads that wait on `topic`, and ignores its rounds from now on."""
         with self._changed:
             self._dropped.add(topic)
+            self._results = {key: x for key, x in self._results.items() if key[0] != topic}
             self._changed.notify_all()
 
     def leave(self, last_words: Callable[[], None]) -> None:
@@ -148,15 +135,11 @@ class Link:
                     self.ending.begin(message["text"], message["culprits"], message["lost"])
             self._changed.notify_all()
 
-    def _loop_wait(self) -> Wait | None:
-        indirect = (wait for wait in self._waits.values() if wait.topic == self._awaited_topic)
-        return self._waits.get(self.activity.driver) or next(indirect, None)
-
     def _report(self, before_report: Callable[[], None]) -> None:
         while not self._finished.wait(_REPORT_SECONDS):
             before_report()
             with self._changed:  # A wait and the count of programs must be of one moment.
-                wait, programs = self._loop_wait(), self.programs
+                wait, programs = self._waits.get(self.activity.driver), self.programs
             compiling, where = self.activity.is_compiling, self.activity.where()
             status = Status(programs, self.last_program, compiling, where, wait)
             self.send({"kind": "status", "status": status})

@@ -22,12 +22,16 @@ class Hosts:
         """Every host's small JSON-like `value`, in host order. Waits for all."""
         return [value]
 
-    def waiting_for(self, topic: str) -> contextlib.AbstractContextManager[None]:
-        """Wraps a wait for another thread of this host, which may be in `share(topic, ...)`."""
-        return contextlib.nullcontext()
+    def post(self, topic: str, value: Any) -> Any:
+        """The first half of `share`, which waits for nobody. Returns a ticket for `collect`."""
+        return [value]
+
+    def collect(self, ticket: Any, doing: str) -> list[Any]:
+        """The second half of `share`. `doing` tells the watchdog what this host waits for."""
+        return ticket
 
     def drop_topic(self, topic: str) -> None:
-        """Ends this host's use of a topic: `share` on it raises `EOFError`, also while waiting."""
+        """Ends this host's use of a topic, and frees the rounds that it has not collected."""
 
     def any_asked(self, topic: str, asks: bool) -> bool:
         """True once, in the same call on all hosts, at or soon after the one in which any `asks`.

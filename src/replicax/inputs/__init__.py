@@ -1,0 +1,1 @@
+"""From iterables of batches to per-replica batches on their devices."""

@@ -1,0 +1,201 @@
+"""Makes steps out of batches, in agreement with the other hosts.
+
+The prefetch thread reads a step, posts its shapes to the other hosts and puts it on the devices,
+guessing that theirs are alike. It never waits for them, so it can stop at any time. By the time
+the user asks for the step their answers are there, and only a wrong guess costs anything.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from replicax.core import arrays
+from replicax.core.context import warn
+from replicax.core.mesh import ReplicaMesh
+from replicax.inputs import descriptions
+from replicax.inputs.batches import Batch, structure_error
+from replicax.inputs.layouts import SplitLayout, StepLayout, WholeLayout
+from replicax.inputs.options import InputOptions
+from replicax.inputs.sources import Reader
+
+
+class Step:
+    """This host's batches for one step. It has a `layout` or an `error`, or else is the end."""
+
+    __slots__ = ("batches", "error", "is_last", "layout", "ticket", "value")
+
+    def __init__(self) -> None:
+        self.batches: Sequence[Batch | None] = ()
+        self.layout: StepLayout | None = None
+        self.error: BaseException | None = None
+        self.ticket: Any = None  # Set while the other hosts' answers are still to be collected.
+        self.value: Any = None  # The input on the devices, if it is there already.
+        self.is_last = False
+
+
+def replicas_of_hosts(replicas: ReplicaMesh) -> list[tuple[int, ...]]:
+    """The ids of the replicas that each host has a device of."""
+    if replicas.hosts.count == 1:
+        return [tuple(replicas.local_devices)]
+    held: list[dict[int, None]] = [{} for _ in range(replicas.hosts.count)]
+    for replica, devices in enumerate(replicas.grid.reshape(replicas.size, -1)):
+        for device in devices:
+            held[device.process_index][replica] = None
+    return [tuple(each) for each in held]
+
+
+class Dealer:
+    """One run of steps from `readers`. `topic` is the same on all hosts, and new for each run."""
+
+    def __init__(
+        self, replicas: ReplicaMesh, readers: Sequence[Reader], options: InputOptions, topic: str
+    ) -> None:
+        self._replicas, self._readers, self._options = replicas, readers, options
+        self._hosts, self._topic = replicas.hosts, topic
+        self._asks_hosts = replicas.hosts.count > 1 and not options.even_batches
+        self._layouts: dict[Any, Any] = {}
+        self._has_posted = False
+        self.unfinished: list[Batch | None] = []  # Read for a step that an error interrupted.
+
+    def produce(self, one_at_a_time: bool) -> Step:
+        """On the prefetch thread: the next step, as far as this host alone can tell."""
+        step = Step()
+        try:
+            self._read(step)
+            if step.layout and one_at_a_time and self._options.fetch_to_device:
+                step.value = step.layout.place(step.batches)
+            if self._asks_hosts:
+                message = [self._describe(step), None if self._has_posted else self._first(step)]
+                step.ticket, self._has_posted = self._hosts.post(self._topic, message), True
+        except BaseException as error:
+            step.error, step.layout = error, None
+        return step
+
+    def settle(self, step: Step) -> None:
+        """On the user's thread: gives a step with a ticket the layout that all hosts agree on."""
+        answers = self._hosts.collect(step.ticket, "waits for the next batch of a dataset")
+        step.ticket, guess = None, step.layout
+        try:
+            step.layout = self._agree(step, *zip(*answers))
+        except (TypeError, ValueError) as error:
+            step.error, step.layout = error, None
+        if step.layout is not guess:
+            step.value = None
+
+    def close(self) -> None:
+        if self._asks_hosts:
+            self._hosts.drop_topic(self._topic)
+
+    def _read(self, step: Step) -> None:
+        raise NotImplementedError
+
+    def _describe(self, step: Step) -> str:
+        types = [batch and descriptions.describe_types(batch.types) for batch in step.batches]
+        return json.dumps(types)
+
+    def _first(self, step: Step) -> Any:
+        """What the other hosts need to know only of the first step."""
+        raise NotImplementedError
+
+    def _agree(self, step: Step, types: Sequence[str], firsts: Sequence[Any]) -> StepLayout | None:
+        raise NotImplementedError
+
+
+class GlobalDealer(Dealer):
+    """Every host reads the same global batches, and keeps its replicas' rows."""
+
+    def _read(self, step: Step) -> None:
+        batch = self._readers[0].read()
+        step.batches = (batch,)
+        if batch is None:
+            step.is_last = True
+        elif (layout := self._layouts.get(batch.types)) is not None:
+            step.layout = layout
+        else:
+            layout = SplitLayout(self._replicas, batch.tree, batch.types)
+            step.layout = self._layouts[batch.types] = layout
+
+    def _first(self, step: Step) -> Any:
+        return step.batches[0] and step.batches[0].checksum()
+
+    def _agree(self, step: Step, types: Sequence[str], firsts: Sequence[Any]) -> StepLayout | None:
+        fix = "To read different data on each host, use `distribute_datasets_from_function`."
+        for host, theirs in enumerate(types):
+            if theirs != types[0]:
+                raise ValueError(
+                    "`distribute_dataset` needs the same global batches on every host, but host 0 "
+                    f"has {_in_words(types[0])} where host {host} has {_in_words(theirs)}. {fix}"
+                )
+        if len(set(firsts)) > 1:
+            warn(
+                "The hosts' global batches differ, though each host takes only its own rows of "
+                "them. Unless that is random augmentation, some rows will repeat and others go "
+                f"missing: shuffle with the same seed on every host. {fix}"
+            )
+        return step.layout
+
+
+def _in_words(description: str) -> str:
+    (types,) = json.loads(description)
+    return ", ".join(arrays.describe(*each) for each in types) if types else "no more batches"
+
+
+class ReplicaDealer(Dealer):
+    """Each replica takes a whole batch: from its own reader, or in turn from the host's one."""
+
+    _tree: Any = None
+
+    def _read(self, step: Step) -> None:
+        readers, batches = self._readers, self.unfinished
+        while len(batches) < len(self._replicas.local_devices):
+            batches.append(readers[len(batches) % len(readers)].read())
+        step.batches, self.unfinished = batches, []
+        found = [batch for batch in batches if batch]
+        if not found:
+            step.is_last = not self._asks_hosts
+            return
+        self._tree = self._tree or found[0].tree
+        for batch in found:
+            if batch.tree != self._tree:
+                raise structure_error("One replica's batch", batch.tree, "another's", self._tree)
+        own = tuple([batch and batch.types for batch in batches])
+        if (layout := self._layouts.get(own)) is None:
+            known = dict(zip(self._replicas.local_devices, own))
+            guess = [known.get(i, found[0].types) for i in range(self._replicas.size)]
+            layout = self._layouts[own] = self._layout(guess)
+        if self._options.even_batches and not layout.is_even:
+            uneven = next(spec for spec in layout.specs if not spec.is_even)
+            raise ValueError(
+                f"`even_batches=True` promised equal batches, but in one step the replicas have "
+                f"{uneven}. Leave the option out, or drop the last batches."
+            )
+        step.layout = layout
+
+    def _layout(self, types: Sequence[Any]) -> WholeLayout:
+        """One object for equal types, however they were arrived at."""
+        key = (WholeLayout, *types)
+        return self._layouts.get(key) or self._layouts.setdefault(
+            key, WholeLayout(self._replicas, self._tree, types)
+        )
+
+    def _first(self, step: Step) -> Any:
+        return step.layout and [descriptions.describe_tree(step.layout.tree)]
+
+    def _agree(self, step: Step, types: Sequence[str], firsts: Sequence[Any]) -> StepLayout | None:
+        if trees := {host: first[0] for host, first in enumerate(firsts) if first}:
+            self._adopt_structure(trees)
+        if types not in self._layouts:
+            by_replica: list[Any] = [None] * self._replicas.size
+            for ids, description in zip(replicas_of_hosts(self._replicas), types):
+                for replica, each in zip(ids, json.loads(description)):
+                    by_replica[replica] = each and descriptions.read_types(each)
+            self._layouts[types] = self._layout(by_replica) if any(by_replica) else None
+        return self._layouts[types]
+
+    def _adopt_structure(self, trees: dict[int, Any]) -> None:
+        first, description = next(iter(trees.items()))
+        for host, theirs in trees.items():
+            if theirs != description:
+                one, other = map(descriptions.read_tree, (theirs, description))
+                raise structure_error(f"Host {host}'s batch", one, f"host {first}'s", other)
+        self._tree = self._tree or descriptions.read_tree(description)

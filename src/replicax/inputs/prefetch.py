@@ -1,0 +1,79 @@
+"""A bounded queue that a background thread keeps full."""
+
+import collections
+import itertools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+# A thread that is blocked inside the source cannot be interrupted. It ends when the source returns.
+_SECONDS_TO_STOP = 2.0
+
+
+class Prefetcher:
+    """Holds the next `size` results of `produce`, up to one whose `is_last` is true.
+
+    `produce` is told whether its results are being taken one at a time. It must not raise. With a
+    size of 0 there is no thread.
+    """
+
+    def __init__(self, produce: Callable[[bool], Any], size: int) -> None:
+        self.items: collections.deque[Any] = collections.deque()
+        self._produce, self._size = produce, size
+        self._wanted = 1
+        self._is_over = False
+        self._changed = threading.Condition()
+        self._thread: threading.Thread | None = None
+
+    def peek(self, count: int) -> list[Any]:
+        """The next `count` items, or all that are left. They stay until they are dropped."""
+        items = self.items
+        with self._changed:
+            if count != self._wanted:
+                self._wanted = count
+                self._changed.notify_all()
+            while len(items) < count and not self._is_over:
+                self._wait_for_more()
+            return list(itertools.islice(items, count))
+
+    def drop(self, count: int) -> None:
+        with self._changed:
+            for _ in range(count):
+                self.items.popleft()
+            self._changed.notify_all()
+
+    def stop(self, timeout: float | None = _SECONDS_TO_STOP) -> None:
+        with self._changed:
+            self._is_over = True
+            self._changed.notify_all()
+        if self._thread not in (None, threading.current_thread()):
+            self._thread.join(timeout)  # type: ignore[union-attr]
+
+    def _wait_for_more(self) -> None:
+        if not self._size:
+            self._add(self._produce(False))
+        elif self._thread is None:
+            args = (jax.config.jax_enable_x64,)  # type: ignore[attr-defined]
+            thread = threading.Thread(None, self._fill, "replicax-prefetch", args, daemon=True)
+            thread.start()
+            self._thread = thread
+        else:
+            self._changed.wait()
+
+    def _add(self, item: Any) -> None:
+        self.items.append(item)
+        self._is_over |= item.is_last
+
+    def _fill(self, enable_x64: bool) -> None:
+        items, changed = self.items, self._changed
+        with jax.enable_x64(enable_x64):  # As a context, the setting belongs to one thread.
+            while not self._is_over:
+                item = self._produce(self._wanted == 1)
+                with changed:
+                    self._add(item)
+                    if len(items) >= self._wanted or self._is_over:
+                        changed.notify_all()
+                    while len(items) > max(self._size, self._wanted) and not self._is_over:
+                        changed.wait()
