@@ -56,6 +56,9 @@ class ParameterServerStrategy(Strategy, Shippable):
     _variable_class = ServerVariable
     _has_copy_per_replica = False
     _session: Session | None = None  # None on a worker.
+    _roster: Roster
+    _channel: Channel
+    _parcel: Parcel
 
     def __init__(
         self,

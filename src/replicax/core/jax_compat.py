@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.extend import core as jex
 from jax.extend import source_info_util
+from jax.interpreters import partial_eval
 
 
 def backend_started() -> bool:
@@ -77,6 +78,24 @@ def is_backward(eqn: Any) -> bool:
 def has_side_effects(eqn_or_jaxpr: Any) -> bool:
     """True for callbacks, prints and refs. Using a named axis is no side effect."""
     return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn_or_jaxpr.effects)
+
+
+def without_dead_code(closed: Any, optional_inputs: int) -> tuple[Any, list[bool]]:
+    """The jaxpr less what no output needs, and which of its first inputs it still takes."""
+    jaxpr, consts = open_jaxpr(closed)
+    required = [i >= optional_inputs for i in range(len(jaxpr.invars))]
+    jaxpr, is_used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), required)
+    return jex.ClosedJaxpr(jaxpr, consts), is_used[:optional_inputs]
+
+
+def wait_for_callbacks() -> None:
+    """Like `jax.effects_barrier`. On JAX 0.10, that leaves one failure to fail all later calls."""
+    from jax._src.dispatch import runtime_tokens
+
+    try:
+        jax.effects_barrier()
+    finally:
+        runtime_tokens.clear()
 
 
 def checks_variance(axis_name: Any) -> bool:

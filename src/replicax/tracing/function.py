@@ -13,7 +13,7 @@ from replicax.core.values import ReplicaSpec
 from replicax.tracing.arguments import Arguments
 from replicax.tracing.cache import ProgramCache, function_name
 from replicax.tracing.iterator_feed import IteratorFeed
-from replicax.tracing.program import Program
+from replicax.tracing.program import Program, new_program
 from replicax.tracing.trace import record
 from replicax.variables.frame import Frame
 
@@ -45,7 +45,7 @@ def build_function(fn: Callable[..., Any], arguments: Arguments) -> Program:
     trace, frame = record(call, avals, lambda: Frame(in_scope, is_step=False))
     replicas = frame.replicas or default_replicas()
     wrappers = trace.results.wrappers
-    return Program(function_name(fn), trace.replay, trace, wrappers, arguments, replicas)
+    return new_program(function_name(fn), trace.replay, trace, wrappers, arguments, replicas)
 
 
 class Function:

@@ -202,6 +202,12 @@ class Program:
             cell.lent = False
 
 
+def new_program(name: str, body: Body, trace: Trace, *rest: Any) -> Program:
+    """A `Program`, or the subclass that one of the trace's Cells needs."""
+    needed = (cell.program_class for cell in trace.cells if cell.program_class)
+    return next(needed, Program)(name, body, trace, *rest)
+
+
 def _wrapper(wrapper: Any) -> Callable[[Any], Any] | None:
     if isinstance(wrapper, ReplicaSpec):
         return wrapper.wrap

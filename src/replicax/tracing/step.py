@@ -15,7 +15,7 @@ from replicax.tracing import uneven
 from replicax.tracing.arguments import Arguments
 from replicax.tracing.cache import code_of, function_name
 from replicax.tracing.checks import check_step
-from replicax.tracing.program import Program
+from replicax.tracing.program import Program, new_program
 from replicax.tracing.trace import Trace, record
 from replicax.variables.cell import Cell
 from replicax.variables.frame import Frame
@@ -52,7 +52,7 @@ def build_step(
         for each, dtype in zip(shapes, dtypes)
     ]
     body = _mapped(trace, [isinstance(kind, ReplicaSpec) for kind in kinds], replicas)
-    return Program(function_name(fn), body, trace, wrappers, arguments, replicas)
+    return new_program(function_name(fn), body, trace, wrappers, arguments, replicas)
 
 
 def _trace_step(

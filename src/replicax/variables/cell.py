@@ -34,6 +34,7 @@ class Cell:
         "visiting",
     )
     releases = 0  # Counts all Cells that lost their Variable, so that programs notice in O(1).
+    program_class: Any = None  # For a Cell whose arrays a plain Program could not reach.
 
     def __init__(
         self,

@@ -7,8 +7,8 @@ import itertools
 import math
 import pickle
 import time
-from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Hashable, Iterable
+from typing import TYPE_CHECKING, Any, cast
 
 from distributed import KilledWorker
 
@@ -87,7 +87,7 @@ class Dispatcher:
             workers=[member.address] if member else session.allowed_workers,
         )
         # Dask merges concurrent gathers, so cancelling one would cancel the others.
-        gathering = asyncio.ensure_future(future.result())
+        gathering = asyncio.ensure_future(cast(Awaitable[bytes], future.result()))
         gathering.add_done_callback(lambda task: task.cancelled() or task.exception())
         try:
             report = await first_of(asyncio.shield(gathering), self._until_lost(worker))

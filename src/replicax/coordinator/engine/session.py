@@ -61,6 +61,7 @@ class Session:
         self._silence_limit = 2 / 3 * timeout
         self._access = access
         self._settings = (python_path(), jax_options())
+        self._refusal: BaseException | None = None
         self._needed_since: float | None = None
         self._ready: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._resources = contextlib.ExitStack()
@@ -154,7 +155,6 @@ class Session:
         await self.links.ask(self.roster.scheduler, "register", self._terms, self._silence_limit)
 
     async def _give_up_on_scheduler(self) -> None:
-        self._refusal: BaseException | None = None
         while self.waited() < self.patience:
             await asyncio.sleep(0.1)
         error = self._lost(self.roster.scheduler, f"did not answer in {self.patience:.0f} s")

@@ -102,7 +102,7 @@ class ShardService:
         for owner in notice.released:
             held.turns.pop(owner, None)
         if notice.released:
-            self._thread.submit(lambda: [held.store.release(owner) for owner in notice.released])
+            self._thread.submit(held.store.release, *notice.released)
         if notice.closed:
             del self._sessions[session]
             await held.links.close(server_lost(self._task, self._address, "was closed"))

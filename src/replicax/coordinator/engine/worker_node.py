@@ -21,7 +21,7 @@ from replicax.coordinator.errors import TaskLostError
 from replicax.coordinator.roster import Roster, Task
 from replicax.coordinator.runner import Runner
 
-RUNS_CALLS = {"calls": 1}
+RUNS_CALLS = {"calls": 1.0}
 """The Dask resource that keeps calls off the servers."""
 
 

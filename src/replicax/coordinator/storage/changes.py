@@ -43,6 +43,28 @@ class Assignment(Change):
                 store.combine(key, np.add if self.method == "assign_add" else np.subtract, operand)
 
 
+@dataclasses.dataclass
+class BlockAssignment(Change):
+    """Sets parts of shards, each given by a NumPy index."""
+
+    blocks: list[tuple[Key, Any, np.ndarray]]
+
+    def apply(self, store: ShardStore, heard: Messages) -> None:
+        for block in self.blocks:
+            store.put_part(*block)
+
+
+@dataclasses.dataclass
+class Adoption(Change):
+    """Makes the shards that were uploaded under `donor` those of `owner`."""
+
+    owner: int
+    donor: int
+
+    def apply(self, store: ShardStore, heard: Messages) -> None:
+        store.adopt(self.owner, self.donor)
+
+
 class WriteId(NamedTuple):
     """Names a write in a way that holds when its call runs again on another worker."""
 

@@ -7,6 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+_NO_VALUE = (
+    "A Variable was made from shapes alone and has no value yet. Assign one, or restore it from a "
+    "checkpoint."
+)
+
 
 class Key(NamedTuple):
     """Names one shard. `owner` is the token of the Variable or Optimizer that it belongs to."""
@@ -33,10 +38,7 @@ class ShardStore:
         try:
             return self._arrays[key.owner][key]
         except KeyError:
-            raise RuntimeError(
-                "A Variable was made from shapes alone and has no value yet. Assign one, or "
-                "restore it from a checkpoint."
-            ) from None
+            raise RuntimeError(_NO_VALUE) from None
 
     def read(self, key: Key, index: Any = None) -> np.ndarray:
         """The shard, or the part that a NumPy index selects, as it is now and will stay."""
@@ -65,14 +67,24 @@ class ShardStore:
             else:
                 self.put(key, operation(array, operand, out=np.empty_like(array)))
 
+    def snapshot(self, owner: int, original: int) -> None:
+        """Gives `owner` the shards that `original` has now. One is copied only if it changes."""
+        if original not in self._arrays:
+            raise RuntimeError(_NO_VALUE)
+        for key in self._arrays[original]:
+            self.put(key._replace(owner=owner), self.read(key))
+
+    def allocate(self, key: Key, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self.put(key, np.zeros(shape, dtype))
+
     def adopt(self, owner: int, donor: int) -> None:
-        """Makes the shards that were uploaded under `donor` those of `owner`."""
         for key, array in self._arrays.pop(donor, {}).items():
             self.put(key._replace(owner=owner), array)
 
-    def release(self, owner: int) -> None:
-        self._arrays.pop(owner, None)
-        self.attachments.pop(owner, None)
+    def release(self, *owners: int) -> None:
+        for owner in owners:
+            self._arrays.pop(owner, None)
+            self.attachments.pop(owner, None)
 
     def sizes(self) -> dict[Hashable, int]:
         """The number of elements in each shard."""

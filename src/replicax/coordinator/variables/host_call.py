@@ -26,7 +26,8 @@ def host_call(
 ) -> list[jax.Array]:
     """`fn(*args)` on NumPy arrays that are valid only until it returns. Not differentiable.
 
-    A call with results is a read, and is dropped if none is used. Under `vmap`, the last argument and the results get the new axis in front.
+    A call with results is a read, and is dropped if none is used. Under `vmap`, the last
+    argument and the results get the new axis in front.
     """
     return host_call_p.bind(*args, fn=fn, results=tuple(results))
 
@@ -70,7 +71,8 @@ def _batch(_: Any, args: Any, dims: Any, *, fn: Any, results: Sequence[Type]) ->
     return host_call(fn, [*args[:-1], last], batched), [0] * len(results)
 
 
-def _drop_unused_read(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+def _drop_unused_read(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    eqn = rest[-1]  # JAX 0.12 passes one more argument before it.
     is_needed = any(used) or not used
     return [is_needed] * len(eqn.invars), eqn if is_needed else None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,9 +26,8 @@ class Leaf(NamedTuple):
     copies: tuple[int, ...] = ()
     """Further servers that hold all of it, as they do an optimizer's step count."""
 
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+    def holders(self, shard: int) -> tuple[int, ...]:
+        return (self.layout.servers[shard], *self.copies)
 
 
 class RemoteArrays(NamedTuple):
@@ -40,8 +39,8 @@ class RemoteArrays(NamedTuple):
     def assignment(self, method: str, *values: np.ndarray) -> Write:
         operands: dict[int, dict[Key, np.ndarray]] = collections.defaultdict(dict)
         for number, (leaf, value) in enumerate(zip(self.leaves, values, strict=True)):
-            for shard, (server, part) in enumerate(zip(leaf.layout.servers, leaf.layout.parts())):
-                for holder in (server, *leaf.copies):
+            for shard, part in enumerate(leaf.layout.parts()):
+                for holder in leaf.holders(shard):
                     operands[holder][Key(self.owner, number, shard)] = value[part]
         changes: dict[int, Change] = {s: Assignment(method, o) for s, o in operands.items()}
         return Write(self.owner, changes)
@@ -65,11 +64,18 @@ class RemoteArrays(NamedTuple):
         leaf = self.leaves[number]
         reads = [
             Read(server, Key(self.owner, number, shard), (*inside, ...))
-            for shard, server, inside in _overlaps(leaf, index)
+            for shard, server, inside in overlaps(leaf, index)
         ]
         if not reads:
             return np.zeros([part.stop - part.start for part in index], leaf.dtype)
         return leaf.layout.join(servers.read(reads))
+
+    def shards(self) -> Iterator[tuple[int, Key, arrays.Shape]]:
+        """The server, key and shape of everything that is stored."""
+        for number, leaf in enumerate(self.leaves):
+            for shard, shape in enumerate(leaf.layout.shapes(leaf.shape)):
+                for server in leaf.holders(shard):
+                    yield server, Key(self.owner, number, shard), shape
 
 
 def pull(servers: Servers, wanted: Sequence[tuple[RemoteArrays, int]]) -> list[np.ndarray]:
@@ -103,7 +109,8 @@ def rows_by_shard(layout: Layout, ids: np.ndarray) -> list[tuple[int, slice, np.
     ]
 
 
-def _overlaps(leaf: Leaf, index: Sequence[slice]) -> list[tuple[int, int, list[slice]]]:
+def overlaps(leaf: Leaf, index: Sequence[slice]) -> list[tuple[int, int, list[slice]]]:
+    """For each shard that a block reaches: its number, its server and the block's part of it."""
     layout = leaf.layout
     if layout.axis is None:
         return [(0, layout.servers[0], list(index))]
@@ -111,7 +118,9 @@ def _overlaps(leaf: Leaf, index: Sequence[slice]) -> list[tuple[int, int, list[s
     for shard, (server, (start, stop)) in enumerate(zip(layout.servers, layout.bounds())):
         if max(start, wanted.start) < min(stop, wanted.stop):
             inside = list(index)
-            inside[layout.axis] = slice(max(wanted.start - start, 0), wanted.stop - start)
+            inside[layout.axis] = slice(
+                max(wanted.start - start, 0), min(wanted.stop, stop) - start
+            )
             found.append((shard, server, inside))
     return found
 

@@ -17,6 +17,7 @@ import numpy as np
 from replicax.coordinator.per_worker import Recipe
 from replicax.coordinator.shipping import Parcel, Shippable, Shipper
 from replicax.coordinator.storage.store import Key
+from replicax.coordinator.variables.copies import ServerCopy
 from replicax.coordinator.variables.initializers import Initializer
 from replicax.coordinator.variables.mirror import Mirror, from_bits, to_bits
 from replicax.coordinator.variables.remote_arrays import Leaf, RemoteArrays, check_rows, pull
@@ -99,14 +100,14 @@ class ServerVariable(Variable, Shippable):
 
     def _initialize(self, compute: Callable[[], Sequence[Any]]) -> None:
         initializer = Initializer(jax.make_jaxpr(lambda: list(map(to_bits, compute())))())
-        fills = collections.defaultdict(list)
+        fills: dict[int, list[Any]] = collections.defaultdict(list)
         for number, leaf in enumerate(self._remote.leaves):
             layout = leaf.layout
             offsets = [start for start, _ in layout.bounds()] or [0]
             for shard, shape in enumerate(layout.shapes(leaf.shape)):
                 key = Key(self._remote.owner, number, shard)
                 fill = initializer.fill(key, shape, layout.axis or 0, offsets[shard])
-                for server in (layout.servers[shard], *leaf.copies):
+                for server in leaf.holders(shard):
                     fills[server].append(fill)
         self._cell.channel.servers.execute(fills)
 
@@ -230,6 +231,21 @@ class ServerVariable(Variable, Shippable):
         remote = self._remote
         build = functools.partial(remote.assignment, method)
         self._cell.channel.write(build, list(map(to_bits, values)), {remote.owner})
+
+    def _snapshot(self) -> ServerCopy:
+        """The present value, kept on the servers, for a checkpoint to read block by block."""
+        return ServerCopy.snapshot(self._session, self._remote)
+
+    def _blank(self) -> ServerCopy:
+        """Zeros of the same shapes, for a checkpoint to fill block by block."""
+        return ServerCopy.zeros(self._session, self._remote)
+
+    def _adopt(self, filled: ServerCopy) -> None:
+        filled.move_to(self._remote)
+
+    @property
+    def _session(self) -> Any:
+        return self._strategy._require_coordinator("A checkpoint")
 
     def __reduce__(self) -> Any:
         raise TypeError(
