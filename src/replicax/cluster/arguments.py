@@ -19,6 +19,11 @@ _SMALL_ELEMENTS = 1 << 12
 _LARGE_EVERY = 64
 
 
+def is_local(value: Any) -> bool:
+    """False for an array that spans several hosts."""
+    return getattr(value, "is_fully_addressable", True)
+
+
 def fingerprint(value: Any) -> str:
     """The value itself if it is short, and otherwise its checksum."""
     if isinstance(value, jax.Array):

@@ -15,14 +15,14 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from replicax.cluster.arguments import ArgumentLog, fingerprint
+from replicax.cluster.arguments import ArgumentLog, fingerprint, is_local
 from replicax.cluster.channel import Message
 from replicax.cluster.link import Link
-from replicax.cluster.transfers import broadcast_from
+from replicax.cluster.routine import Routine
+from replicax.cluster.transfers import from_first_host
 from replicax.cluster.watchdog import PROGRAMS, describe_arguments, describe_mismatch
+from replicax.core.arrays import describe
 from replicax.core.hosts import Hosts
-
-_MOST_RULES = 4096
 
 
 class ClusterHosts(Hosts):
@@ -32,8 +32,7 @@ class ClusterHosts(Hosts):
         self.count, self.index = len(link.names), link.index
         self._link = link
         self._order = list(range(self.count))
-        self._recent = ("", "")
-        self._next_after: dict[tuple[str, str], str] = {}
+        self._routine = Routine()
         self._arguments = ArgumentLog()
         self._pid = os.getpid()
         link.start(received, self._send_arguments)
@@ -52,15 +51,15 @@ class ClusterHosts(Hosts):
         self.index = index
 
     def announce(self, description: str, shared_arguments: Sequence[Any] = ()) -> None:
-        link, recent = self._link, self._recent
-        if self._next_after.get(recent) != description or link.ending.text:
+        link = self._link
+        if self._routine.expected != description or link.ending.text:
             self._agree(description, shared_arguments)
         else:
             if shared_arguments:
                 self._arguments.add(link.programs, shared_arguments)
             link.programs += 1
         link.last_program = description
-        self._recent = (recent[1], description)
+        self._routine.advance(description)
 
     def compiling(self) -> contextlib.AbstractContextManager[None]:
         return self._link.activity.compiling()
@@ -86,7 +85,9 @@ class ClusterHosts(Hosts):
         return arrays
 
     def from_chief(self, arrays: list[Any]) -> list[Any]:
-        return broadcast_from(self, arrays, 0, "makes a Variable of")
+        self.announce(f"make a Variable of {', '.join(describe(x.shape, x.dtype) for x in arrays)}")
+        # An array that spans the hosts has one value already.
+        return [from_first_host(x) if is_local(x) else x for x in arrays]
 
     def _agree(self, description: str, shared_arguments: Sequence[Any]) -> None:
         link = self._link
@@ -96,7 +97,7 @@ class ClusterHosts(Hosts):
         arguments = ", ".join(map(fingerprint, shared_arguments))
         ticket = link.post(PROGRAMS, [description, arguments], link.programs)
         try:
-            versions = link.collect(ticket, description, self._next_after.get(self._recent))
+            versions = link.collect(ticket, description, self._routine.expected)
         finally:
             link.programs += 1
         # No host has started anything, so after these errors the job can go on.
@@ -106,9 +107,6 @@ class ClusterHosts(Hosts):
         if any(version[1] != arguments for version in versions):
             given = {host: version[1] for host, version in enumerate(versions)}
             raise RuntimeError(describe_arguments(link.names, description, given))
-        if len(self._next_after) >= _MOST_RULES:
-            self._next_after.clear()
-        self._next_after[self._recent] = description
 
     def _send_arguments(self, wait: bool = False) -> None:
         if entries := self._arguments.drain(wait):

@@ -57,6 +57,11 @@ def start(resolver: ClusterResolver, timeouts: Timeouts) -> Hosts:
 
 def connect(resolver: ClusterResolver, timeouts: Timeouts) -> Hosts:
     """Like `start`, but leaves JAX's backend to start later."""
+    if not isinstance(resolver, ClusterResolver):
+        raise TypeError(
+            f"The cluster resolver is {resolver!r:.80}, which is no resolver. Leave it out, or "
+            "pass one such as `rx.SimpleClusterResolver(cluster_spec, task_type=, task_id=)`."
+        )
     roster = read_roster(resolver)
     if _Job.hosts is not None:
         if roster and _Job.roster not in (None, roster):

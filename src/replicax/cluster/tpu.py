@@ -8,6 +8,7 @@ import jax
 
 from replicax.cluster import hardware
 from replicax.cluster.resolvers import ClusterResolver
+from replicax.cluster.roles import join_names
 from replicax.cluster.spec import ClusterSpec, parse_task_index
 from replicax.cluster.startup import initialize_jax, require_fresh_jax
 from replicax.cluster.timeouts import Timeouts
@@ -60,6 +61,22 @@ class TPUClusterResolver(ClusterResolver):
         self, task_type: str | None = None, task_id: int | None = None, rpc_layer: str | None = None
     ) -> str:
         return super().master(task_type, task_id, rpc_layer) if self._cluster else ""
+
+
+def require_tpu() -> None:
+    """Says what is missing where JAX would find no TPU. It loads no TPU runtime."""
+    platforms = jax.config.jax_platforms
+    checks = {
+        "this machine has no TPU chips": hardware.has_tpu_chips(),
+        "libtpu is not installed (`pip install 'replicax[tpu]'`)": hardware.has_libtpu(),
+        f"JAX_PLATFORMS={platforms} leaves out tpu": hardware.platform_allowed("tpu"),
+    }
+    if causes := [cause for cause, is_fine in checks.items() if not is_fine]:
+        raise RuntimeError(
+            f"TPUStrategy found no TPU: {join_names(causes)}. Run the script on a TPU VM, or use "
+            "`rx.auto_strategy()` for the devices that are here. `rx.explain(..., topology=)` "
+            "compiles a step for a TPU without one."
+        )
 
 
 def detect_pod(resolver: ClusterResolver, timeouts: Timeouts) -> None:

@@ -3,41 +3,40 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from replicax.core import arrays
-from replicax.core.hosts import Hosts
-from replicax.core.mesh import outside_user_mesh
+from replicax.core.devices import Device
+from replicax.core.mesh import ReplicaMesh, outside_user_mesh
 
 _WORD = np.dtype(np.uint32)
 # Arrays travel as words in pieces of a few sizes, which bounds both memory and compilations.
 _PIECE_WORDS = (1 << 8, 1 << 14, 1 << 18, 1 << 22)
 
 
-def broadcast_from(hosts: Hosts, values: Sequence[Any], source: int, doing: str) -> list[Any]:
-    """Every bit of host `source`'s arrays, on all hosts. The others give only shapes and dtypes."""
-    hosts.announce(f"{doing} {', '.join(arrays.describe(v.shape, v.dtype) for v in values)}")
-    return [_broadcast(value, hosts.index == source) for value in values]
+def from_first_host(value: Any) -> Any:
+    """Process 0's array, on all hosts. The caller has announced it."""
+    return send_bits(value if jax.process_index() == 0 else None, value, _add_over_hosts)
 
 
-def gather_from_all(value: np.ndarray) -> np.ndarray:
-    """Every host's `value`, stacked in host order. The caller has announced it."""
-    words = _exchange(_to_words(value), add=False)
-    return np.stack([_from_words(row, value) for row in words])
+def send_bits(value: Any | None, like: Any, add: Callable[[np.ndarray], np.ndarray]) -> Any:
+    """The one sender's `value`, bit for bit: `add` sums its words and the receivers' zeros."""
+    if arrays.is_key(like.dtype):
+        data = None if value is None else jax.random.key_data(value)
+        data = send_bits(data, jax.eval_shape(jax.random.key_data, like), add)
+        return jax.random.wrap_key_data(data, dtype=like.dtype)
+    size = -(-like.size * like.dtype.itemsize // _WORD.itemsize)
+    words = np.zeros(size, _WORD) if value is None else _to_words(np.asarray(value))
+    return _from_words(add(words) if size else words, like)
 
 
-def _broadcast(value: Any, is_source: bool) -> Any:
-    if arrays.is_key(value.dtype):
-        data = _broadcast(jax.random.key_data(value), is_source)
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
-    size = -(-value.size * value.dtype.itemsize // _WORD.itemsize)
-    words = _to_words(np.asarray(value)) if is_source else np.zeros(size, _WORD)
-    return _from_words(_exchange(words, add=True), value)
+def one_device_each() -> list[Device]:
+    """The first device of every process."""
+    return [jax.local_devices(host)[0] for host in range(jax.process_count())]
 
 
 def _to_words(array: np.ndarray) -> np.ndarray:
@@ -53,27 +52,19 @@ def _from_words(words: np.ndarray, like: Any) -> np.ndarray:
 
 
 @outside_user_mesh
-def _exchange(words: np.ndarray, add: bool) -> np.ndarray:
-    """The sum of all hosts' words, or a row for each host."""
-    split, combine = _program(add)
-    (device,), count = split.addressable_devices, split.num_devices
+def _add_over_hosts(words: np.ndarray) -> np.ndarray:
+    processes, add = _program()
     piece = next((size for size in _PIECE_WORDS if size >= words.size), _PIECE_WORDS[-1])
-    result = np.empty(words.shape if add else (count, *words.shape), _WORD)
+    result = np.empty(words.shape, _WORD)
     with jax.core.eval_context():
         for start in range(0, words.size, piece):
             part = words[start : start + piece]
-            mine = jax.device_put(arrays.pad_to(part, (piece,))[None], device)
-            rows = jax.make_array_from_single_device_arrays((count, piece), split, [mine])
-            result[..., start : start + piece] = np.asarray(combine(rows))[..., : part.size]
+            rows = processes.stack([arrays.pad_to(part, (piece,))])
+            result[start : start + piece] = np.asarray(add(rows))[: part.size]
     return result
 
 
 @functools.cache
-def _program(add: bool) -> tuple[NamedSharding, Any]:
-    one_each = [jax.local_devices(host)[0] for host in range(jax.process_count())]
-    mesh = Mesh(np.array(one_each), ("host",))
-    combine = jax.jit(
-        lambda rows: rows.sum(0, _WORD) if add else rows,
-        out_shardings=NamedSharding(mesh, PartitionSpec()),
-    )
-    return NamedSharding(mesh, PartitionSpec("host")), combine
+def _program() -> tuple[ReplicaMesh, Any]:
+    processes = ReplicaMesh.over(one_device_each())
+    return processes, jax.jit(lambda rows: rows.sum(0, _WORD), out_shardings=processes.replicated)
