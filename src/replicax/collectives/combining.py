@@ -13,7 +13,7 @@ from replicax.collectives.group import Group
 from replicax.core import arrays
 from replicax.core.context import current
 from replicax.core.enums import ReduceOp
-from replicax.core.mesh import outside_user_mesh
+from replicax.core.mesh import ReplicaMesh, outside_user_mesh
 from replicax.core.values import ReplicaSpec
 
 _ALONG_AXIS: dict[ReduceOp, Callable[..., jax.Array]] = {
@@ -73,27 +73,45 @@ def _lengths(spec: ReplicaSpec, axis: int | None, caller: str) -> list[int]:
     return [] if axis is None else [shape[axis] for shape in spec.shapes]
 
 
-def _program(spec: ReplicaSpec, what: str, combine: Callable[[jax.Array], jax.Array]) -> Any:
-    replicas = spec.replicas
-    description = f"{what} of {spec}"
+class Combiner:
+    """A compiled collective on PerReplicas' arrays, which all hosts call together."""
 
+    def __init__(self, replicas: ReplicaMesh, description: str, fn: Callable[[Any], Any]) -> None:
+        self._replicas = replicas
+        self.description = description
+        self.fn = fn
+        self._compiled = outside_user_mesh(jax.jit(fn, out_shardings=replicas.replicated))
+
+    def __call__(self, stacked: Any) -> Any:
+        if current.frame is not None:
+            current.frame.use(self._replicas)
+        elif self._replicas.hosts.count > 1:
+            self._replicas.hosts.announce(self.description)
+        return self._compiled(stacked)
+
+
+def _program(spec: ReplicaSpec, what: str, combine: Callable[[jax.Array], jax.Array]) -> Combiner:
     def combine_replicas(block: jax.Array) -> jax.Array:
         return combine(lax.squeeze(block, (0,)))
 
+    replicas = spec.replicas
     mapped = replicas.shard_map(combine_replicas, replicas.split.spec, PartitionSpec())
-    compiled = outside_user_mesh(jax.jit(mapped, out_shardings=replicas.replicated))
-
-    def call(array: jax.Array) -> jax.Array:
-        if current.frame is None:
-            replicas.hosts.announce(description)
-        else:
-            current.frame.use(replicas)
-        return compiled(array)
-
-    return call
+    return Combiner(replicas, f"{what} of {spec}", mapped)
 
 
-def reducer(spec: ReplicaSpec, op: ReduceOp, axis: int | None) -> Callable[[Any], jax.Array]:
+def together(replicas: ReplicaMesh, tree: Any, combiners: tuple[Combiner, ...]) -> Combiner:
+    """One program for the leaves of a pytree, which takes and gives a list."""
+    if (tree, combiners) not in replicas.cache:
+
+        def combine_leaves(stacked: list[Any]) -> list[Any]:
+            return [combiner.fn(x) for combiner, x in zip(combiners, stacked)]
+
+        description = f"{', '.join(c.description for c in combiners)}, in {tree}"
+        replicas.cache[tree, combiners] = Combiner(replicas, description, combine_leaves)
+    return replicas.cache[tree, combiners]
+
+
+def reducer(spec: ReplicaSpec, op: ReduceOp, axis: int | None) -> Combiner:
     """The compiled `reduce` of a PerReplica's array."""
     if (op, axis) in spec.programs:
         return spec.programs[op, axis]
@@ -111,7 +129,7 @@ def reducer(spec: ReplicaSpec, op: ReduceOp, axis: int | None) -> Callable[[Any]
     return spec.programs[op, axis]
 
 
-def gatherer(spec: ReplicaSpec, axis: int) -> Callable[[Any], jax.Array]:
+def gatherer(spec: ReplicaSpec, axis: int) -> Combiner:
     """The compiled `gather` of a PerReplica's array."""
     axis = arrays.checked_axis(axis, spec.padded_shape, "gather")
     if ("gather", axis) not in spec.programs:
@@ -122,7 +140,7 @@ def gatherer(spec: ReplicaSpec, axis: int) -> Callable[[Any], jax.Array]:
     return spec.programs["gather", axis]
 
 
-def first_replica(spec: ReplicaSpec) -> Callable[[Any], jax.Array]:
+def first_replica(spec: ReplicaSpec) -> Combiner:
     """The compiled broadcast of replica 0's value."""
     if "first" not in spec.programs:
         group = Group.of(spec.replicas)

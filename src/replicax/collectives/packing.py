@@ -51,7 +51,9 @@ def unpack(
 
 def sum_all(values: Sequence[jax.Array], group: Group) -> list[jax.Array]:
     """The all-reduced sum of each array."""
-    if group.size == 1:
+    mesh = jax.sharding.get_abstract_mesh()
+    # Packing would gather arrays that the compiler keeps sharded over the mesh's other axes.
+    if group.size == 1 or len(mesh.manual_axes) < len(mesh.axis_names):
         return [ops.all_reduce(ReduceOp.SUM, x, group) for x in values]
     sums = list(values)
     for bucket in buckets_of(values):

@@ -109,16 +109,21 @@ def balanced_sizes(total: int, parts: int) -> list[int]:
     return [size + (i < extra) for i in range(parts)]
 
 
+def checked_int(axis: Any, caller: str) -> int:
+    if isinstance(axis, bool) or not isinstance(axis, (int, np.integer)):
+        raise TypeError(f"`{caller}` needs a Python int for `axis`, but got {axis!r}.")
+    return int(axis)
+
+
 def checked_axis(axis: Any, shape: Sequence[int], caller: str) -> int:
     """`axis` counted from the front, or an error that names `caller`."""
-    if isinstance(axis, bool) or not isinstance(axis, (int, np.integer)):
-        raise TypeError(f"`{caller}` needs an int for `axis`, but got {axis!r}.")
+    axis = checked_int(axis, caller)
     if not -len(shape) <= axis < len(shape):
         fix = f"Use 0 to {len(shape) - 1}." if shape else "Give a scalar an axis with `x[None]`."
         raise ValueError(
             f"`{caller}` got axis {axis}, which is out of range for shape {tuple(shape)}. {fix}"
         )
-    return int(axis) % len(shape)
+    return axis % len(shape)
 
 
 def describe(shape: Sequence[int], dtype: Any) -> str:

@@ -20,6 +20,7 @@ jax_compat.hide_from_tracebacks(_PACKAGE_FOLDER)
 
 class _Current(threading.local):
     strategy: Any = None  # None under the default strategy.
+    in_scope: bool = False  # The strategy comes from a `with` block, not from `set_strategy`.
     replica: Any = None  # The ReplicaContext, inside a step but not in its `merge_call`.
     merging: bool = False  # Inside `merge_call`.
     frame: Any = None  # The Frame of the step or `rx.function` that is being traced.

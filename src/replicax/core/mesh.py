@@ -32,6 +32,7 @@ class ReplicaMesh:
             )
         automatic = (AxisType.Auto,) * len(mesh.axis_names)
         self.mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=automatic)
+        self.given_mesh = mesh
         self.hosts = hosts or Hosts()
         self.other_axes = tuple(axis for axis in mesh.axis_names if axis not in self.axes)
         self.size = math.prod(mesh.shape[axis] for axis in self.axes)

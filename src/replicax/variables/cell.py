@@ -1,7 +1,7 @@
 """The device buffers of one Variable, and who else may hold them."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +24,7 @@ class Cell:
 
     __slots__ = (
         "arrays",
+        "deferred",
         "home",
         "layouts",
         "lent",
@@ -50,10 +51,14 @@ class Cell:
         self.replicas = owner if home is None else None
         self.visiting: ReplicaMesh | None = None
         self.arrays: Any = None  # None until the Variable has a value.
+        self.deferred: Callable[[], list[jax.Array]] | None = None  # Makes them on first use.
         self.lent = False  # Someone else may hold the buffers, so they must not be donated.
         self.released = False
 
     def require_value(self) -> None:
+        if self.arrays is None and self.deferred is not None:
+            with jax.core.eval_context():
+                self.arrays, self.deferred = self.deferred(), None
         if self.arrays is None:
             raise RuntimeError(
                 f"{self.name} was made from shapes alone and has no value yet. Assign one, or "

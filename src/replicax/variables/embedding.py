@@ -26,6 +26,18 @@ class IndexedSlices:
     dense_shape: Any = dataclasses.field(default=None, metadata={"static": True})
 
 
+def flat_slices(slices: IndexedSlices) -> tuple[jax.Array, jax.Array]:
+    """The values with one leading axis, and the indices as a vector."""
+    values = jnp.asarray(arrays.as_array(slices.values, "The values of the IndexedSlices"))
+    indices = jnp.asarray(arrays.as_array(slices.indices, "The indices of the IndexedSlices"))
+    if values.shape[: indices.ndim] != indices.shape:
+        raise ValueError(
+            f"The IndexedSlices have values of shape {values.shape} and indices of shape "
+            f"{indices.shape}. Give one row of values for each index."
+        )
+    return values.reshape(indices.size, *values.shape[indices.ndim :]), indices.reshape(indices.size)
+
+
 def checked_ids(ids: Any, num_rows: int, what: str) -> jax.Array:
     """Row ids as signed integers. Those whose values are known must be in range."""
     ids = arrays.as_array(ids, what)

@@ -104,7 +104,7 @@ def _kind(dtype: Any) -> int:
 
 def checked_array(value: Any, layout: Layout, what: str) -> Any:
     """`value` with the shape and dtype of `layout`, or an error that names `what`."""
-    if isinstance(value, PerReplica):
+    if type(value) is PerReplica:
         raise ValueError(
             f"{what} is a PerReplica, so the Variable's copies would differ. Combine it first "
             "with `strategy.reduce`, or write it inside `strategy.run`."

@@ -1,0 +1,266 @@
+"""`Strategy`: all that the strategies share."""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from replicax.collectives import combining
+from replicax.collectives.group import Group
+from replicax.core import arrays
+from replicax.core.context import current, entered_for_tracing
+from replicax.core.devices import Device
+from replicax.core.enums import ReduceOp
+from replicax.core.mesh import AxisName, ReplicaMesh
+from replicax.core.values import PerReplica, ValueContext, per_replica_from
+from replicax.strategies import merge_values, results
+from replicax.strategies.extended import StrategyExtended
+from replicax.strategies.replica_context import ReplicaContext, require_argument_list
+from replicax.tracing.arguments import Arguments
+from replicax.tracing.cache import ProgramCache
+from replicax.tracing.program import Program
+from replicax.tracing.step import build_step
+from replicax.variables.partitioners import require_partitioner
+from replicax.variables.variable import Variable
+
+_reduce_op = functools.cache(ReduceOp)
+
+
+class Scope:
+    """What `Strategy.scope()` returns. It restores what it found."""
+
+    def __init__(self, strategy: "Strategy") -> None:
+        self._strategy = strategy
+        self._found: list[tuple[Any, bool]] = []
+
+    def __enter__(self) -> "Strategy":
+        self._strategy._require_cross_replica("scope")
+        self._found.append((current.strategy, current.in_scope))
+        current.strategy, current.in_scope = self._strategy._as_current, True
+        return self._strategy
+
+    def __exit__(self, *exception: object) -> None:
+        current.strategy, current.in_scope = self._found.pop()
+
+
+class Strategy:
+    """Says where replicas run and Variables live. Make one of its subclasses."""
+
+    _variable_class: type[Variable] = Variable
+    _optimizer_class: Any = None  # What `rx.Optimizer` makes for this strategy's Variables.
+    _has_copy_per_replica = True
+    _parameter_device: Device | None = None
+    _first_key_stream = 0  # Keeps the random keys of independent workers apart.
+
+    def __init__(
+        self,
+        replicas: ReplicaMesh | None = None,
+        *,
+        variable_partitioner: Any = None,
+        cluster_resolver: Any = None,
+    ) -> None:
+        if type(self) is Strategy and not isinstance(replicas, ReplicaMesh):
+            raise TypeError("`Strategy` is a base class. Make an `rx.MirroredStrategy()` or its kin.")
+        require_partitioner(variable_partitioner, "variable_partitioner")
+        if replicas is not None:
+            self._replicas = replicas
+        self._variable_partitioner = variable_partitioner
+        self._cluster_resolver = cluster_resolver
+        self._programs = ProgramCache()
+        self._initializer_seeds = itertools.count()
+        self._variables: weakref.WeakValueDictionary[int, Variable] = weakref.WeakValueDictionary()
+        self._named_variables: dict[str, Variable] = {}
+
+    @property
+    def num_replicas_in_sync(self) -> int:
+        """The number of replicas, on all hosts."""
+        return self._group.size
+
+    @property
+    def mesh(self) -> jax.sharding.Mesh:
+        """The devices, as a JAX mesh."""
+        return self._replicas.given_mesh
+
+    @property
+    def axis_name(self) -> AxisName:
+        """The axis of `mesh` that counts replicas."""
+        return self._group.axis_name
+
+    @property
+    def cluster_resolver(self) -> Any:
+        """What describes the cluster; None on one host."""
+        return self._cluster_resolver
+
+    @property
+    def extended(self) -> StrategyExtended:
+        """TensorFlow's lower-level methods."""
+        return StrategyExtended(self)
+
+    @property
+    def _group(self) -> Group:
+        return Group.of(self._replicas)
+
+    @property
+    def _is_chief(self) -> bool:
+        return self._replicas.hosts.index == 0
+
+    @property
+    def _as_current(self) -> "Strategy | None":
+        return self
+
+    def _require_cross_replica(self, caller: str) -> None:
+        if current.replica is not None:
+            raise RuntimeError(
+                f"`{caller}` needs a cross-replica context, but is called inside a step. Call it "
+                "outside `strategy.run`. Inside, use the collectives of "
+                "`rx.get_replica_context()`, or its `merge_call`."
+            )
+        if current.strategy is not None and current.strategy is not self:
+            leave = "Leave that scope" if current.in_scope else "Call `rx.set_strategy(None)`"
+            raise RuntimeError(
+                f"`{caller}` of {self!r} is called while another strategy, {current.strategy!r}, "
+                f"is current. {leave} first."
+            )
+
+    def scope(self) -> Scope:
+        """A `with` block in which new Variables, Optimizers and KeyStreams belong to this."""
+        return Scope(self)
+
+    def run(
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+        options: Any = None,
+    ) -> Any:
+        """Runs `fn` on every replica, as one compiled program. On several hosts, all must call it.
+
+        A `PerReplica` argument gives each replica its own part; any other goes whole to all.
+        Arrays, ints and floats are traced; other hashable arguments are static. As under
+        `jax.jit`, the Python code runs once for each set of shapes. Arrays in the result become
+        `PerReplica`s, or stay plain if there is one replica. It does not wait for the devices.
+
+        >>> strategy = rx.MirroredStrategy(jax.devices()[:2])
+        >>> x = strategy.distribute_values_from_function(lambda c: c.replica_id_in_sync_group + 1)
+        >>> [int(y) for y in strategy.local_results(strategy.run(lambda x: 10 * x, args=(x,)))]
+        [10, 20]
+        """
+        if type(args) is not tuple:
+            require_argument_list(args)
+            args = tuple(args)
+        if current.replica is not None or current.strategy not in (None, self):
+            self._require_cross_replica("run")
+        if current.merging:
+            return self._run_in_merge_call(fn, args, kwargs)
+        arguments = Arguments(args, kwargs)
+        return self._program(fn, arguments)(arguments.arrays)
+
+    def _program(self, fn: Callable[..., Any], arguments: Arguments) -> Program:
+        return self._programs.program(fn, arguments, self._build_program)
+
+    def _build_program(self, fn: Callable[..., Any], arguments: Arguments) -> Program:
+        return build_step(fn, arguments, self._replicas, self._step_context)
+
+    def _step_context(self) -> dict[str, Any]:
+        return {
+            "strategy": self._as_current,
+            "in_scope": True,
+            "replica": ReplicaContext(self),
+            "merging": False,
+            "update_device": None,
+        }
+
+    def _run_in_merge_call(self, fn: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        args, kwargs = merge_values.to_replica((args, kwargs or {}))
+        with entered_for_tracing(**self._step_context()):
+            return merge_values.to_cross_replica(fn(*args, **kwargs), self._group)
+
+    def reduce(self, reduce_op: ReduceOp | str, value: Any, axis: int | None = None) -> Any:
+        """Combines the replicas' values into one array, for each leaf of `value`.
+
+        With an `axis` it also reduces along that, and MEAN weighs replicas by their rows. On
+        several hosts all must call it, and each gets the whole result.
+
+        >>> strategy = rx.MirroredStrategy(jax.devices()[:2])
+        >>> (rows,) = strategy.distribute_dataset([np.array([1.0, 2.0, 6.0])])
+        >>> float(strategy.reduce("mean", rows, axis=0))
+        3.0
+        """
+        if current.replica is not None or current.strategy not in (None, self):
+            self._require_cross_replica("reduce")
+        op = _reduce_op(reduce_op) if type(reduce_op) is str else ReduceOp(reduce_op)
+        if axis is not None and type(axis) is not int:
+            axis = arrays.checked_int(axis, "reduce")
+        if type(value) is PerReplica:
+            return combining.reducer(value._spec.on(self._replicas), op, axis)(value._array)
+        return results.reduce(self, op, value, axis)
+
+    def gather(self, value: Any, axis: int) -> Any:
+        """Concatenates the replicas' values along `axis`, on which their lengths may differ.
+
+        On several hosts all must call it, and each gets the whole result.
+        """
+        self._require_cross_replica("gather")
+        return results.gather(self, value, axis)
+
+    def local_results(self, value: Any) -> tuple[Any, ...]:
+        """`value` as each replica of this process holds it. A plain value gives a 1-tuple."""
+        return results.local_results(value)
+
+    def distribute_values_from_function(self, value_fn: Callable[[ValueContext], Any]) -> Any:
+        """Gives each replica what `value_fn` returns for it. Their shapes may differ."""
+        self._require_cross_replica("distribute_values_from_function")
+        replicas = self._replicas
+        values = [value_fn(ValueContext(i, replicas.size)) for i in replicas.local_devices]
+        # An empty list is an array of no rows if another replica has numbers there.
+        flat = (jax.tree.flatten_with_path(value, arrays.is_number_list) for value in values)
+        paths, tree = max(flat, key=lambda found: len(found[0]))
+        try:
+            columns = list(zip(*map(tree.flatten_up_to, values)))
+        except ValueError as error:
+            raise ValueError(
+                f"The value function must return the same structure for each replica. {error}"
+            ) from None
+        return tree.unflatten(
+            self._distributed(column, f"The function's value{jax.tree_util.keystr(path)}")
+            for (path, _), column in zip(paths, columns)
+        )
+
+    def _distributed(self, values: Sequence[Any], what: str) -> Any:
+        replicas = self._replicas
+        if all(isinstance(value, str) and value == values[0] for value in values):
+            return values[0]
+        if replicas.size > 1:
+            return per_replica_from(replicas, values, what)
+        return replicas.place(arrays.as_array(values[0], what), replicas.replicated)
+
+    def distribute_dataset(
+        self, dataset: Iterable[Any], options: Any = None, *, drop_remainder: bool = False
+    ) -> Any:
+        """Splits each batch of any iterable of pytrees over the replicas, by rows."""
+        from replicax.inputs.dataset import from_global_batches
+
+        self._require_cross_replica("distribute_dataset")
+        return from_global_batches(self._replicas, dataset, options, drop_remainder)
+
+    def distribute_datasets_from_function(
+        self, dataset_fn: Callable[[Any], Iterable[Any]], options: Any = None
+    ) -> Any:
+        """Deals the batches of `dataset_fn(input_context)` to this host's replicas, unsplit."""
+        from replicax.inputs.dataset import from_function
+
+        self._require_cross_replica("distribute_datasets_from_function")
+        return from_function(self._replicas, dataset_fn, options)
+
+    def __repr__(self) -> str:
+        count = self.num_replicas_in_sync
+        where = self._replicas.platform.upper()
+        return f"{type(self).__name__}({count} replica{'s' * (count != 1)} on {where})"
+
+    experimental_local_results = local_results
+    experimental_distribute_dataset = distribute_dataset
+    experimental_distribute_datasets_from_function = distribute_datasets_from_function
+    experimental_distribute_values_from_function = distribute_values_from_function

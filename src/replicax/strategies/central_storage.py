@@ -1,0 +1,43 @@
+"""`CentralStorageStrategy`."""
+
+from collections.abc import Iterable
+
+import jax
+
+from replicax.core.devices import DeviceLike, resolve_device, resolve_devices
+from replicax.core.mesh import ReplicaMesh
+from replicax.strategies.base import Strategy
+
+
+class CentralStorageStrategy(Strategy):
+    """Synchronous training with one copy of each Variable, on `parameter_device`.
+
+    Each step copies the Variables that it uses to the compute devices, and its writes back. By
+    default those are all local devices, and the parameter device is the CPU, or the compute
+    device if there is only one.
+
+    >>> strategy = rx.CentralStorageStrategy(["CPU:0", "CPU:1"], "CPU:2")
+    >>> with strategy.scope():
+    ...     rx.Variable(1.0).value.devices()
+    {CpuDevice(id=2)}
+    """
+
+    _has_copy_per_replica = False
+
+    def __init__(
+        self,
+        compute_devices: Iterable[DeviceLike] | None = None,
+        parameter_device: DeviceLike | None = None,
+    ) -> None:
+        devices = resolve_devices(compute_devices)
+        if parameter_device is None:
+            parameter_device = devices[0] if len(devices) == 1 else _host_or(devices[0])
+        self._parameter_device = resolve_device(parameter_device)
+        super().__init__(ReplicaMesh.over(devices))
+
+
+def _host_or(fallback: DeviceLike) -> DeviceLike:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
+        return fallback

@@ -1,0 +1,195 @@
+"""`reduce`, `gather` and `local_results` on pytrees of distributed and plain values."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from replicax.collectives import combining
+from replicax.collectives.group import Group
+from replicax.core import arrays
+from replicax.core.context import current
+from replicax.core.enums import ReduceOp
+from replicax.core.mesh import DEFAULT_AXIS_NAME
+from replicax.core.values import Mirrored, PerReplica, ReplicaSpec
+from replicax.strategies import replica_context
+from replicax.strategies.merge_values import MergeValue, is_whole_leaf, require_same
+from replicax.variables import access
+from replicax.variables.embedding import IndexedSlices
+from replicax.variables.shard import Shard
+from replicax.variables.variable import Variable
+
+_ALONE = Group(DEFAULT_AXIS_NAME, 1, 1)
+
+
+def reduce(strategy: Any, op: ReduceOp, value: Any, axis: int | None) -> Any:
+    group: Group = strategy._group
+
+    def along(x: jax.Array) -> int | None:
+        return None if axis is None else arrays.checked_axis(axis, x.shape, "reduce")
+
+    def in_step(x: jax.Array) -> jax.Array:
+        if op is ReduceOp.MEAN and axis is None:
+            replica_context.note_equal_weights("`reduce` with MEAN and axis=None")
+        return combining.reduce_block(op, x, group, along(x))
+
+    def plain(x: jax.Array) -> jax.Array:
+        if group.size > 1 and op in (ReduceOp.SUM, ReduceOp.PROD):
+            raise ValueError(
+                f"`reduce` with {op.name} got one plain value, not one for each of {group.size} "
+                "replicas. Reduce a result of `strategy.run`, and only once."
+            )
+        if axis is not None and op in (ReduceOp.MIN, ReduceOp.MAX) and not x.shape[along(x) or 0]:
+            raise ValueError(f"There is no row, so there is no {op.name}. Skip empty batches.")
+        return combining.reduce_block(op, x, _ALONE, along(x))
+
+    def sparse(slices: IndexedSlices) -> IndexedSlices:
+        if op not in (ReduceOp.SUM, ReduceOp.MEAN) or axis is not None:
+            raise ValueError("IndexedSlices can only be reduced with 'sum' or 'mean' and no axis.")
+        rows = gather(strategy, slices, 0)
+        count = group.size if op is ReduceOp.MEAN and isinstance(slices.values, PerReplica) else 1
+        return IndexedSlices(rows.values / count, rows.indices, slices.dense_shape)
+
+    def compiled(spec: ReplicaSpec) -> combining.Combiner:
+        return combining.reducer(spec, op, axis)
+
+    return _combine(strategy, value, "reduce", compiled, in_step, plain, sparse)
+
+
+def gather(strategy: Any, value: Any, axis: int) -> Any:
+    def in_step(x: jax.Array) -> jax.Array:
+        return replica_context.gather_rows(x, strategy._group, axis, "gather")
+
+    def plain(x: jax.Array) -> jax.Array:
+        arrays.checked_axis(axis, x.shape, "gather")
+        return x
+
+    def sparse(slices: IndexedSlices) -> IndexedSlices:
+        values, indices = gather(strategy, (slices.values, slices.indices), axis)
+        return IndexedSlices(values, indices, slices.dense_shape)
+
+    def compiled(spec: ReplicaSpec) -> combining.Combiner:
+        return combining.gatherer(spec, axis)
+
+    return _combine(strategy, value, "gather", compiled, in_step, plain, sparse)
+
+
+def _combine(
+    strategy: Any,
+    value: Any,
+    caller: str,
+    compiled: Callable[[ReplicaSpec], combining.Combiner],
+    in_step: Callable[[jax.Array], jax.Array],
+    plain: Callable[[jax.Array], jax.Array],
+    sparse: Callable[[IndexedSlices], IndexedSlices],
+) -> Any:
+    opened = jax.tree.map(_copies_or_value, value, is_leaf=is_whole_leaf)
+    leaves, tree = jax.tree.flatten(opened, lambda x: isinstance(x, (IndexedSlices, Shard)))
+    distributed = {i: x for i, x in enumerate(leaves) if type(x) is PerReplica}
+    combiners = tuple(compiled(x._spec.on(strategy._replicas)) for x in distributed.values())
+    for i, leaf in enumerate(leaves):
+        if isinstance(leaf, Shard):
+            raise TypeError(
+                f"`{caller}` got a shard, and each replica holds another part of that array. Call "
+                "`rx.unshard` on it inside the step."
+            )
+        if isinstance(leaf, MergeValue):
+            leaves[i] = in_step(leaf.own)
+        elif isinstance(leaf, IndexedSlices):
+            leaves[i] = sparse(leaf)
+        elif i not in distributed:
+            x = jnp.asarray(arrays.as_array(leaf, f"The value given to `{caller}`"))
+            is_checked = access.in_step()
+            leaves[i] = plain(require_same(x, f"A value given to `{caller}`") if is_checked else x)
+    if combiners:
+        program = combining.together(strategy._replicas, tree, combiners)
+        for i, result in zip(distributed, program([x._array for x in distributed.values()])):
+            leaves[i] = result
+    return tree.unflatten(leaves)
+
+
+def has_own_copies(variable: Variable) -> bool:
+    """Whether the Variable holds another value on each replica."""
+    strategy = variable._strategy
+    is_on_read = variable.synchronization.name == "ON_READ"
+    return is_on_read and strategy is not None and strategy._has_copy_per_replica
+
+
+def _copies_or_value(leaf: Any) -> Any:
+    if isinstance(leaf, Mirrored):
+        return leaf._array
+    if not isinstance(leaf, Variable):
+        return leaf
+    if not has_own_copies(leaf):
+        return leaf.value
+    replicas, stored = leaf._strategy._replicas, access.stored_arrays(leaf._cell)
+    if access.in_step():
+        return leaf._structure.build([MergeValue(x, Group.of(replicas)) for x in stored])
+    specs = (ReplicaSpec.of(replicas, [x.shape[1:]] * replicas.size, x.dtype) for x in stored)
+    return leaf._structure.build([spec.wrap(x) for spec, x in zip(specs, stored)])
+
+
+def local_results(value: Any) -> tuple[Any, ...]:
+    leaves, tree = jax.tree.flatten(value, is_whole_leaf)
+    parts = [_components(leaf) for leaf in leaves]
+    counts = sorted({len(each) for each in parts} - {1})
+    if len(counts) > 1:
+        raise ValueError(
+            f"`local_results` got values with {counts[0]} and with {counts[1]} replicas. Pass "
+            "those of one strategy at a time."
+        )
+    return tuple(
+        tree.unflatten(each[i % len(each)] for each in parts) for i in range(max(counts, default=1))
+    )
+
+
+def _components(leaf: Any) -> Sequence[Any]:
+    if isinstance(leaf, (PerReplica, Mirrored)):
+        return leaf.values
+    if not isinstance(leaf, Variable):
+        return (leaf,)
+    copies = _variable_copies(leaf)
+    for array in jax.tree.leaves(copies):
+        if isinstance(array, jax.Array):
+            _remember_container(array, leaf)
+    return copies
+
+
+def _variable_copies(variable: Variable) -> Sequence[Any]:
+    """What each local replica holds: a copy, or of a sharded array its shard."""
+    strategy = variable._strategy
+    if strategy is None or not strategy._has_copy_per_replica:
+        return (variable.value,)
+    if has_own_copies(variable):
+        return local_results(_copies_or_value(variable))
+    replicas, cell = strategy._replicas, variable._cell
+    if current.frame is not None:
+        return (variable.value,) * len(replicas.local_devices)
+    by_array = []
+    for stored, layout in zip(cell.lend(), cell.layouts):
+        held = replicas.local_blocks(stored)
+        if (split := layout.split) is not None and split.is_padded:
+            lengths = (len(split.rows_of(replica)) for replica in replicas.local_devices)
+            held = [jax.lax.slice_in_dim(x, 0, n, axis=split.axis) for x, n in zip(held, lengths)]
+        elif split is None and layout.model_spec:
+            held = [stored] * len(held)
+        by_array.append(held)
+    return [variable._structure.build(copy) for copy in zip(*by_array)]
+
+
+_containers: dict[int, tuple[weakref.ref[Any], weakref.ref[Variable]]] = {}
+
+
+def _remember_container(array: jax.Array, variable: Variable) -> None:
+    key = id(array)
+    _containers[key] = weakref.ref(array, lambda _: _containers.pop(key, None)), weakref.ref(variable)
+
+
+def container_of(value: Any) -> Any:
+    """The Variable that `local_results` took `value` from, or else `value`."""
+    leaves = jax.tree.leaves(value, is_whole_leaf)
+    owners = [_containers[id(x)][1]() if id(x) in _containers else None for x in leaves]
+    is_copy = owners and owners[0] is not None and all(owner is owners[0] for owner in owners)
+    return owners[0] if is_copy else value

@@ -1,0 +1,1 @@
+"""Optimizers, losses, random keys and checkpoints."""

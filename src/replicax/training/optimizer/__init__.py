@@ -1,0 +1,1 @@
+"""`Optimizer`: any Optax transformation, with one device's result however state is sharded."""

@@ -1,0 +1,73 @@
+"""Checks a replica's gradients and sums them over replicas, each in the cheapest way."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from replicax.collectives import packing
+from replicax.collectives.group import Group
+from replicax.core import arrays
+from replicax.core.markers import Note, mark
+from replicax.core.mesh import ReplicaMesh
+from replicax.training.optimizer import sparse
+from replicax.training.optimizer.partitioning import Block
+from replicax.variables import blocks
+from replicax.variables.embedding import IndexedSlices, checked_ids, flat_slices
+from replicax.variables.layout import Layout, Split
+from replicax.variables.shard import Shard
+
+
+def checked(gradient: Any, layout: Layout, label: str) -> Any:
+    """The gradient in the parameter's dtype: an array, a Block or flat IndexedSlices."""
+    what = f"The gradient of {label}"
+    if gradient is None:
+        raise ValueError(f"{what} is None. Differentiate with respect to it, or pass zeros.")
+    if isinstance(gradient, IndexedSlices):
+        if not layout.shape:
+            raise ValueError(f"{what} is an IndexedSlices, but a scalar has no rows.")
+        ids = checked_ids(gradient.indices, layout.shape[0], f"The indices for {label}")
+        values, ids = flat_slices(IndexedSlices(gradient.values, ids))
+        return IndexedSlices(_typed(values, (len(ids), *layout.shape[1:]), layout, what), ids)
+    if isinstance(gradient, Shard):
+        if gradient.split != layout.split:
+            raise ValueError(f"{what} is the shard of another array. Use its own `.local`.")
+        return Block(_typed(gradient.array, layout.block_shape, layout, what), gradient.split)
+    if isinstance(gradient, (dict, tuple, zip)):
+        raise ValueError(
+            f"{what} is a {type(gradient).__name__}, so it does not have the structure of the "
+            "Variable. Pass only the gradients, as `jax.grad` gives them."
+        )
+    return _typed(arrays.as_array(gradient, what), layout.shape, layout, what)
+
+
+def _typed(x: Any, shape: arrays.Shape, layout: Layout, what: str) -> jax.Array:
+    if x.shape != shape:
+        raise ValueError(
+            f"{what} has shape {x.shape}, but needs {shape}. Differentiate with respect to the "
+            "Variable's value."
+        )
+    return arrays.strongly_typed(x).astype(layout.dtype)
+
+
+def summed(
+    gradients: Sequence[Any], splits: Sequence[Split | None], replicas: ReplicaMesh, wire_dtype: Any
+) -> list[Any]:
+    """Each sum as a whole array, as a Block where `splits` has one, or as distinct Rows."""
+    group = Group.of(replicas)
+    dense = [i for i, g in enumerate(gradients) if not isinstance(g, (Block, IndexedSlices))]
+    local = dict(zip(dense, mark([gradients[i] for i in dense], Note.GRADIENT)))
+    if wire_dtype is not None and group.size > 1:
+        real = [i for i in dense if jnp.issubdtype(local[i].dtype, jnp.floating)]
+        local.update({i: local[i].astype(wire_dtype) for i in real})
+    results = list(gradients)
+    for i in reversed(range(len(gradients))):  # The backward pass ends with the first layer.
+        if isinstance(gradients[i], IndexedSlices):
+            results[i] = sparse.summed_rows(gradients[i], group)
+        elif i in local and (split := splits[i]) is not None:
+            block = blocks.sum_and_take(local.pop(i), split, replicas)
+            results[i] = Block(block.astype(gradients[i].dtype), split)
+    for i, total in zip(local, packing.sum_all(list(local.values()), group)):
+        results[i] = total.astype(gradients[i].dtype)
+    return results

@@ -1,0 +1,113 @@
+"""Updates only the rows of a table that have a gradient."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core as jex
+
+from replicax.collectives.group import Group
+from replicax.core import jax_compat, jaxprs
+from replicax.core.mesh import ReplicaMesh
+from replicax.strategies.replica_context import gather_rows
+from replicax.training.optimizer.partitioning import ELEMENTWISE, Block
+from replicax.variables import blocks, rows
+from replicax.variables.embedding import IndexedSlices
+from replicax.variables.layout import Layout, Split
+
+_NO_ROW = 2**31 - 1
+# These apply a gradient some steps after it came, when its rows are no longer at hand.
+_ACCUMULATING_STATES = {"MultiStepsState", "ApplyEvery"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """A gradient summed over replicas, with each id once. Spare places have no row and hold 0."""
+
+    ids: jax.Array
+    values: jax.Array
+
+
+def summed_rows(slices: IndexedSlices, group: Group) -> Rows:
+    values, ids = (
+        gather_rows(x, group, 0, "apply_gradients") for x in (slices.values, slices.indices)
+    )
+    if not len(ids):
+        return Rows(ids, values)
+    ids = jnp.where(ids < 0, _NO_ROW, ids)
+    distinct, places = jnp.unique(ids, return_inverse=True, size=len(ids), fill_value=_NO_ROW)
+    return Rows(distinct, jax.ops.segment_sum(values, places, len(ids)))
+
+
+def _at(block: Any, split: Split | None, replicas: ReplicaMesh, new: Rows) -> tuple[Any, Any]:
+    is_cut_across = split is not None and split.axis > 0
+    own = blocks.take(new.values, split, replicas) if split and is_cut_across else new.values
+    return block.at[rows.local_ids(new.ids, split, replicas)], own
+
+
+def with_rows(block: Any, split: Split | None, replicas: ReplicaMesh, new: Rows) -> jax.Array:
+    """This replica's block of a table, with some rows replaced."""
+    places, values = _at(block, split, replicas, new)
+    return places.set(values, mode="drop")
+
+
+def as_dense(gradient: Rows, layout: Layout, split: Split | None, replicas: ReplicaMesh) -> Any:
+    shape = dataclasses.replace(layout, split=split).block_shape
+    dense = with_rows(jnp.zeros(shape, layout.dtype), split, replicas, gradient)
+    return Block(dense, split) if split else dense
+
+
+def accumulates(treedef: Any) -> bool:
+    """Whether an Optax state of this structure collects gradients over several steps."""
+    node = treedef.node_data()
+    is_here = node is not None and node[0].__name__ in _ACCUMULATING_STATES
+    return is_here or any(map(accumulates, treedef.children()))
+
+
+def works_on_rows(
+    update: Callable[..., Any], whole: Sequence[Any], as_rows: Sequence[Any], held: Sequence[bool]
+) -> bool:
+    """Whether `update` on some rows gives those rows of its result on the whole table.
+
+    That is so if it is the same program for both, and it never mixes the rows of the inputs that
+    are `held`: a table and its state. It may mix a gradient's rows, since the others are zero.
+    """
+    try:
+        on_rows = jax.make_jaxpr(update)(*as_rows)
+    except (TypeError, ValueError):
+        return False
+    is_same = _outline(on_rows) == _outline(jax.make_jaxpr(update)(*whole))
+    return is_same and _taint(on_rows, held) is not None
+
+
+def _outline(jaxpr: Any) -> list[Any]:
+    """The operations and their constants. A mean over rows shows as another constant."""
+    return [
+        (eqn.primitive, [str(x.val) for x in eqn.invars if isinstance(x, jex.Literal)])
+        for eqn in jaxprs.all_equations(jaxpr)
+    ]
+
+
+def _taint(closed: Any, inputs: Sequence[bool]) -> list[bool] | None:
+    """Which outputs come from tainted inputs; None if their rows are mixed on the way."""
+    jaxpr = jax_compat.open_jaxpr(closed)[0]
+    tainted = {var for var, flag in zip(jaxpr.invars, inputs) if flag}
+
+    def flags(atoms: Sequence[Any]) -> list[bool]:
+        return [not isinstance(x, jex.Literal) and x in tainted for x in atoms]
+
+    for eqn in jaxpr.eqns:
+        operands = flags(eqn.invars)
+        if not any(operands):
+            continue
+        if eqn.primitive.name in ELEMENTWISE:
+            tainted.update(eqn.outvars)
+            continue
+        bodies = None if eqn.primitive.name in ("scan", "while") else jaxprs.bodies(eqn, operands)
+        for outputs in [None] if bodies is None else [_taint(*body) for body in bodies]:
+            if outputs is None:
+                return None
+            tainted.update(var for var, flag in zip(eqn.outvars, outputs) if flag)
+    return flags(jaxpr.outvars)

@@ -1,0 +1,113 @@
+"""Lays out and initialises an Optimizer's state."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from replicax.core import arrays
+from replicax.core.mesh import ReplicaMesh
+from replicax.training.optimizer.parameters import Parameters
+from replicax.variables import storage
+from replicax.variables.cell import Cell, state_lock
+from replicax.variables.layout import Layout, Split
+from replicax.variables.structure import Structure
+from replicax.variables.variable import Variable
+
+# From this size on, sharing the update between replicas saves more than its all-gather costs.
+AUTO_SHARD_BYTES = 256 << 10
+
+
+class StateForm:
+    """The pytree of an Optax state, and which parameter each of its arrays goes with."""
+
+    def __init__(self, init: Callable[[Any], Any], parameters: Parameters) -> None:
+        self._init, self._parameters = init, parameters
+        layouts = parameters.planned_layouts(None)
+        types = [jax.ShapeDtypeStruct(layout.shape, layout.dtype) for layout in layouts]
+        found = []
+
+        def flat(values: Sequence[Any]) -> list[Any]:
+            found.append(Structure.of(init(parameters.build(values))))
+            return [jnp.asarray(x) for x in found[0][1]]
+
+        self.types = jax.eval_shape(flat, types)
+        self.structure: Structure = found[0][0]
+        # Optax keeps such arrays in copies of the parameters' pytree, so their paths end alike.
+        by_path = {path: i for i, path in enumerate(parameters.paths)}
+        self.owners: list[int | None] = []
+        for path, leaf in zip(self.structure.paths, self.types):
+            alike = (by_path.get(path[start:]) for start in range(len(path) + 1))
+            fitting = (i for i in alike if i is not None and types[i].shape == leaf.shape)
+            self.owners.append(next(fitting, None))
+
+    def initial_arrays(self, values: Sequence[Any]) -> list[Any]:
+        """The state's first arrays, for these parameters."""
+        return [jnp.copy(x) for x in Structure.of(self._init(self._parameters.build(values)))[1]]
+
+    def plan(self, shard_state: bool | str, replicas: ReplicaMesh | None) -> list[Layout]:
+        homes = [
+            _layout_of_state(layout, shard_state, replicas)
+            for layout in self._parameters.planned_layouts(replicas)
+        ]
+        return [
+            Layout(leaf.shape, leaf.dtype)
+            if owner is None
+            else dataclasses.replace(homes[owner], dtype=leaf.dtype)
+            for leaf, owner in zip(self.types, self.owners)
+        ]
+
+    def new_variable(self, strategy: Any, shard_state: bool | str) -> Variable:
+        """The state, made on the devices. For parameters with no value yet, at its first use."""
+        state = Variable._with_plan(
+            strategy, "optimizer state", self.structure, lambda on: self.plan(shard_state, on)
+        )
+        cell, sources = state._cell, [variable._cell for variable in self._parameters.variables]
+
+        def compute() -> list[jax.Array]:
+            with state_lock:
+                padded = self._parameters.select([_padded(source, cell) for source in sources])
+                return storage.computed(from_padded, cell, padded)
+
+        def from_padded(padded: Sequence[Any]) -> list[Any]:
+            shapes = (layout.shape for layout in self._parameters.layouts())
+            return self.initial_arrays(list(map(arrays.crop_to, padded, shapes)))
+
+        if all(source.arrays is not None for source in sources):
+            cell.arrays = compute()
+        else:
+            cell.deferred = compute
+        return state
+
+
+def _padded(source: Cell, state: Cell) -> list[jax.Array]:
+    """A parameter's arrays on the state's devices, with nothing gathered."""
+    source.require_value()
+    if source.replicas is not None:
+        pairs = zip(source.arrays, source.layouts)
+        return [storage.padded_view(x, layout, source.replicas) for x, layout in pairs]
+    if state.replicas is not None:
+        return source.bring_to(state.replicas)
+    return jax.device_put(source.arrays, state.home or jax.local_devices()[0])
+
+
+def _layout_of_state(layout: Layout, shard_state: bool | str, replicas: ReplicaMesh | None) -> Layout:
+    is_large = math.prod(layout.shape) * layout.dtype.itemsize >= AUTO_SHARD_BYTES
+    wanted = is_large if shard_state == "auto" else shard_state
+    if layout.split or not wanted or replicas is None or replicas.size == 1 or 0 in layout.shape:
+        return layout
+    taken = [axis for axis, entry in enumerate(layout.model_spec) if entry]
+    splits = [
+        Split(axis, length, replicas.size)
+        for axis, length in enumerate(layout.shape)
+        if axis not in taken and length > 1
+    ]
+    if not splits:
+        return layout
+    # The first axis wins a tie: its blocks are contiguous in memory.
+    split = min(splits, key=lambda split: split.padded_length / split.length)
+    count = min(split.ways, split.length)
+    return dataclasses.replace(layout, split=split, shard_axis=split.axis, num_shards=count)

@@ -1,0 +1,81 @@
+"""One update inside a step: sum the gradients, run Optax on blocks or rows, write back."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from replicax.core.context import current
+from replicax.training.optimizer import gradients, sparse
+from replicax.training.optimizer.parameters import Parameters
+from replicax.training.optimizer.partitioning import Block, run_on_blocks, whole_type
+from replicax.training.optimizer.state import StateForm
+from replicax.variables import rows
+from replicax.variables.cell import Cell
+
+
+def apply_update(
+    update: Callable[..., Sequence[Any]],
+    local: Sequence[Any],
+    parameters: Parameters,
+    form: StateForm,
+    state_cells: Sequence[Cell],
+    wire_dtype: Any,
+) -> None:
+    """`update` maps summed gradients, parameters and `state_cells`' arrays to the new two."""
+    frame, count = current.frame, len(local)
+    replicas = frame.replicas
+    parameter_cells = [variable._cell for variable in parameters.variables]
+    by_variable = [frame.read(cell) for cell in parameter_cells]
+    old = parameters.select(by_variable) + [x for cell in state_cells for x in frame.read(cell)]
+    layouts = parameters.layouts() + [layout for cell in state_cells for layout in cell.layouts]
+    splits = [layout.split for layout in layouts]
+    owners = [*range(count), *form.owners]
+    owners += [None] * (len(old) - len(owners))
+
+    # A gradient is needed only in the blocks in which its parameter or its state is held.
+    split_of = {owner: split for owner, split in zip(owners, splits) if split}
+    grads = gradients.summed(local, [split_of.get(i) for i in range(count)], replicas, wire_dtype)
+    inputs = [Block(x, split) if split else x for x, split in zip(old, splits)]
+
+    tables = {i: g for i, g in enumerate(grads) if isinstance(g, sparse.Rows)}
+    if tables and (
+        sparse.accumulates(form.structure.treedef)
+        or not _works_on_rows(update, tables, inputs, owners, count)
+    ):
+        for i, gradient in tables.items():
+            grads[i] = sparse.as_dense(gradient, layouts[i], split_of.get(i), replicas)
+        tables = {}
+    by_rows = {i: tables[owner].ids for i, owner in enumerate(owners) if owner in tables}
+    for i, ids in by_rows.items():
+        inputs[i] = rows.take_shared(old[i], splits[i], replicas, ids)
+    grads = [tables[i].values if i in tables else g for i, g in enumerate(grads)]
+
+    wanted = [None if i in by_rows else split for i, split in enumerate(splits)]
+    new = run_on_blocks(update, grads + inputs, wanted, replicas)
+    for i, ids in by_rows.items():
+        new[i] = sparse.with_rows(old[i], splits[i], replicas, sparse.Rows(ids, new[i]))
+
+    remaining = iter(new)
+    for v, i in parameters.places:
+        by_variable[v][i] = next(remaining)
+    for cell, values in zip(parameter_cells, by_variable):
+        frame.write(cell, values)
+    for cell in state_cells:
+        frame.write(cell, [next(remaining) for _ in cell.layouts])
+
+
+def _works_on_rows(
+    update: Callable[..., Any],
+    tables: dict[int, sparse.Rows],
+    inputs: Sequence[Any],
+    owners: Sequence[int | None],
+    count: int,
+) -> bool:
+    whole = list(map(whole_type, inputs))
+    as_rows = [
+        jax.ShapeDtypeStruct(tables[owner].values.shape, x.dtype) if owner in tables else x
+        for x, owner in zip(whole, owners)
+    ]
+    held = [False] * count + [owner in tables for owner in owners]
+    return sparse.works_on_rows(update, whole[:count] + whole, as_rows[:count] + as_rows, held)
