@@ -1,5 +1,7 @@
 """The tf.distribute programming model on JAX."""
 
+from . import collective_ops as collective_ops
+from . import compat as compat
 from .cluster.launch import launch as launch
 from .cluster.resolvers import SimpleClusterResolver as SimpleClusterResolver
 from .cluster.resolvers import UnionResolver as UnionResolver
@@ -7,8 +9,50 @@ from .cluster.slurm import SlurmClusterResolver as SlurmClusterResolver
 from .cluster.spec import ClusterSpec as ClusterSpec
 from .cluster.tf_config import TFConfigClusterResolver as TFConfigClusterResolver
 from .cluster.tpu import TPUClusterResolver as TPUClusterResolver
+from .core.devices import set_cpu_device_count as set_cpu_device_count
+from .core.enums import ReduceOp as ReduceOp
+from .core.enums import VariableAggregation as VariableAggregation
+from .core.enums import VariableSynchronization as VariableSynchronization
+from .core.values import Mirrored as Mirrored
+from .core.values import PerReplica as PerReplica
+from .core.values import ValueContext as ValueContext
 from .inputs.options import InputContext as InputContext
 from .inputs.options import InputOptions as InputOptions
 from .inputs.options import InputReplicationMode as InputReplicationMode
+from .strategies.base import Strategy as Strategy
+from .strategies.central_storage import CentralStorageStrategy as CentralStorageStrategy
+from .strategies.context import UpdateContext as UpdateContext
+from .strategies.context import get_replica_context as get_replica_context
+from .strategies.context import get_strategy as get_strategy
+from .strategies.context import get_update_device as get_update_device
+from .strategies.context import has_strategy as has_strategy
+from .strategies.context import in_cross_replica_context as in_cross_replica_context
+from .strategies.context import require_replica_context as require_replica_context
+from .strategies.context import set_strategy as set_strategy
+from .strategies.extended import StrategyExtended as StrategyExtended
+from .strategies.mirrored import MirroredStrategy as MirroredStrategy
+from .strategies.named_axis import replica_context as replica_context
+from .strategies.one_device import OneDeviceStrategy as OneDeviceStrategy
+from .strategies.replica_context import ReplicaContext as ReplicaContext
+from .tracing.function import function as function
+from .training.keys import KeyStream as KeyStream
+from .training.losses import compute_average_loss as compute_average_loss
+from .training.losses import scale_regularization_loss as scale_regularization_loss
+from .training.optimizer.optimizer import Optimizer as Optimizer
+from .variables.embedding import IndexedSlices as IndexedSlices
+from .variables.embedding import embedding_lookup as embedding_lookup
+from .variables.layout import sharding_for as sharding_for
+from .variables.partitioners import FixedShardsPartitioner as FixedShardsPartitioner
+from .variables.partitioners import FullyShardedPartitioner as FullyShardedPartitioner
+from .variables.partitioners import MaxSizePartitioner as MaxSizePartitioner
+from .variables.partitioners import MinSizePartitioner as MinSizePartitioner
+from .variables.partitioners import fixed_size_partitioner as fixed_size_partitioner
+from .variables.scopes import get_variable as get_variable
+from .variables.scopes import variable_scope as variable_scope
+from .variables.shard import unshard as unshard
+from .variables.variable import Variable as Variable
+from .variables.variable import create_mirrored_variable as create_mirrored_variable
+
+experimental_set_strategy = set_strategy
 
 __version__ = "0.1.0"

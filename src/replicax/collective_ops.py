@@ -138,7 +138,11 @@ def _array(t: Any) -> jax.Array:
 
 
 def _group(size: Any, group_key: Any, instance_key: Any, hint: Any) -> Group:
-    for name, value in {"group_size": size, "group_key": group_key, "instance_key": instance_key}.items():
+    for name, value in {
+        "group_size": size,
+        "group_key": group_key,
+        "instance_key": instance_key,
+    }.items():
         if not _is_int(value):
             raise TypeError(
                 f"`{name}` must be a Python int, but is {value!r:.60}. Numbers in `args` are "

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,8 @@ from replicax.core.devices import Device
 from replicax.core.enums import ReduceOp
 from replicax.core.mesh import AxisName, ReplicaMesh
 from replicax.core.values import PerReplica, ValueContext, per_replica_from
+from replicax.inputs.dataset import DistributedDataset, from_function, from_global_batches
+from replicax.inputs.options import InputContext, InputOptions
 from replicax.strategies import merge_values, results
 from replicax.strategies.extended import StrategyExtended
 from replicax.strategies.replica_context import ReplicaContext, require_argument_list
@@ -63,7 +65,9 @@ class Strategy:
         cluster_resolver: Any = None,
     ) -> None:
         if type(self) is Strategy and not isinstance(replicas, ReplicaMesh):
-            raise TypeError("`Strategy` is a base class. Make an `rx.MirroredStrategy()` or its kin.")
+            raise TypeError(
+                "`Strategy` is a base class. Make an `rx.MirroredStrategy()` or its kin."
+            )
         require_partitioner(variable_partitioner, "variable_partitioner")
         if replicas is not None:
             self._replicas = replicas
@@ -238,20 +242,22 @@ class Strategy:
         return replicas.place(arrays.as_array(values[0], what), replicas.replicated)
 
     def distribute_dataset(
-        self, dataset: Iterable[Any], options: Any = None, *, drop_remainder: bool = False
-    ) -> Any:
+        self,
+        dataset: Iterable[Any],
+        options: InputOptions | None = None,
+        *,
+        drop_remainder: bool = False,
+    ) -> DistributedDataset:
         """Splits each batch of any iterable of pytrees over the replicas, by rows."""
-        from replicax.inputs.dataset import from_global_batches
-
         self._require_cross_replica("distribute_dataset")
         return from_global_batches(self._replicas, dataset, options, drop_remainder)
 
     def distribute_datasets_from_function(
-        self, dataset_fn: Callable[[Any], Iterable[Any]], options: Any = None
-    ) -> Any:
+        self,
+        dataset_fn: Callable[[InputContext], Iterable[Any]],
+        options: InputOptions | None = None,
+    ) -> DistributedDataset:
         """Deals the batches of `dataset_fn(input_context)` to this host's replicas, unsplit."""
-        from replicax.inputs.dataset import from_function
-
         self._require_cross_replica("distribute_datasets_from_function")
         return from_function(self._replicas, dataset_fn, options)
 

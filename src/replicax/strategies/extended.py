@@ -146,7 +146,9 @@ class StrategyExtended:
                 )
             return leaf.__jax_array__() if isinstance(leaf, (MergeValue, Mirrored)) else leaf
 
-        args, kwargs = jax.tree.map(as_one, (args, kwargs or {}), is_leaf=merge_values.is_whole_leaf)
+        args, kwargs = jax.tree.map(
+            as_one, (args, kwargs or {}), is_leaf=merge_values.is_whole_leaf
+        )
         with entered(update_device=device):
             return fn(*args, **kwargs)
 

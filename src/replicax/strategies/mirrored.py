@@ -64,7 +64,9 @@ def _on_mesh(mesh: Any, axis_name: AxisName, devices: Any) -> ReplicaMesh:
 
 def _check_cross_device_ops(given: Any) -> None:
     names = [given] if isinstance(given, str) else [cls.__name__ for cls in type(given).__mro__]
-    known = {name.lower() for name in (*_CROSS_DEVICE_OPS, "CrossDeviceOps", "auto", "nccl", "ring")}
+    known = {
+        name.lower() for name in (*_CROSS_DEVICE_OPS, "CrossDeviceOps", "auto", "nccl", "ring")
+    }
     if given is not None and not any(name.lower().replace("_", "") in known for name in names):
         raise (ValueError if isinstance(given, str) else TypeError)(
             f"`cross_device_ops` is {given!r:.80}. Leave it out, since XLA picks the algorithm, "

@@ -226,7 +226,9 @@ def checked_source(source: Any, size: int) -> int:
             "over it instead."
         )
     if not 0 <= operator.index(source) < size:
-        raise ValueError(f"`source` is {source}, but there are {size} replicas. Use 0 to {size - 1}.")
+        raise ValueError(
+            f"`source` is {source}, but there are {size} replicas. Use 0 to {size - 1}."
+        )
     return int(source)
 
 

@@ -184,7 +184,10 @@ _containers: dict[int, tuple[weakref.ref[Any], weakref.ref[Variable]]] = {}
 
 def _remember_container(array: jax.Array, variable: Variable) -> None:
     key = id(array)
-    _containers[key] = weakref.ref(array, lambda _: _containers.pop(key, None)), weakref.ref(variable)
+    _containers[key] = (
+        weakref.ref(array, lambda _: _containers.pop(key, None)),
+        weakref.ref(variable),
+    )
 
 
 def container_of(value: Any) -> Any:

@@ -35,7 +35,9 @@ def flat_slices(slices: IndexedSlices) -> tuple[jax.Array, jax.Array]:
             f"The IndexedSlices have values of shape {values.shape} and indices of shape "
             f"{indices.shape}. Give one row of values for each index."
         )
-    return values.reshape(indices.size, *values.shape[indices.ndim :]), indices.reshape(indices.size)
+    return values.reshape(indices.size, *values.shape[indices.ndim :]), indices.reshape(
+        indices.size
+    )
 
 
 def checked_ids(ids: Any, num_rows: int, what: str) -> jax.Array:

@@ -25,7 +25,9 @@ class Parameters:
             if arrays.is_inexact(dtype)
         ]
         if not self.places:
-            raise ValueError("The Optimizer's Variables hold no float array. Give them a float dtype.")
+            raise ValueError(
+                "The Optimizer's Variables hold no float array. Give them a float dtype."
+            )
         numbered = jax.tree.flatten_with_path(self.build(range(len(self.places))))[0]
         self.paths = [path for path, _ in sorted(numbered, key=lambda pair: pair[1])]
 

@@ -154,7 +154,9 @@ class _Interpreter:
         name, params, axis = eqn.primitive.name, eqn.params, x.split.axis
         shape = eqn.outvars[0].aval.shape
         if name in ELEMENTWISE and shape[axis] == x.split.length:
-            return Block(jaxprs.bind(eqn, [self._aligned(y, x.split) for y in operands])[0], x.split)
+            return Block(
+                jaxprs.bind(eqn, [self._aligned(y, x.split) for y in operands])[0], x.split
+            )
         if name in _REDUCTIONS:
             return self._reduce(eqn, x, _REDUCTIONS[name])
         if name == "transpose":

@@ -94,7 +94,9 @@ def _padded(source: Cell, state: Cell) -> list[jax.Array]:
     return jax.device_put(source.arrays, state.home or jax.local_devices()[0])
 
 
-def _layout_of_state(layout: Layout, shard_state: bool | str, replicas: ReplicaMesh | None) -> Layout:
+def _layout_of_state(
+    layout: Layout, shard_state: bool | str, replicas: ReplicaMesh | None
+) -> Layout:
     is_large = math.prod(layout.shape) * layout.dtype.itemsize >= AUTO_SHARD_BYTES
     wanted = is_large if shard_state == "auto" else shard_state
     if layout.split or not wanted or replicas is None or replicas.size == 1 or 0 in layout.shape:
