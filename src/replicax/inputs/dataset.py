@@ -40,10 +40,8 @@ class DistributedDataset(Iterable[Any]):
 
     def __iter__(self) -> DistributedIterator:
         readers = [Reader(source) for source in self._sources]
-        replicas, hosts = self._replicas, self._replicas.hosts
-        reader_of = None if self._is_split else (hosts.index, hosts.count, replicas.size)
-        size = self._options.per_replica_buffer_size
-        return DistributedIterator(readers, self._new_dealer, size, reader_of)
+        size, is_per_host = self._options.per_replica_buffer_size, not self._is_split
+        return DistributedIterator(readers, self._new_dealer, size, self._replicas, is_per_host)
 
     def _new_dealer(self, readers: Sequence[Reader]) -> Dealer:
         cls = GlobalDealer if self._is_split else ReplicaDealer

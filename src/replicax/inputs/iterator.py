@@ -9,6 +9,7 @@ import jax
 from replicax.core import jax_compat
 from replicax.core.context import current
 from replicax.core.markers import Note, mark
+from replicax.core.mesh import ReplicaMesh
 from replicax.inputs.batches import Batch
 from replicax.inputs.dealers import Dealer, Step
 from replicax.inputs.prefetch import Prefetcher
@@ -57,11 +58,15 @@ class DistributedIterator(Iterator[Any]):
         readers: Sequence[Reader],
         new_dealer: Callable[[Sequence[Reader]], Dealer],
         buffer_size: int,
-        reader_of: tuple[int, int, int] | None,
+        replicas: ReplicaMesh,
+        is_per_host: bool,
     ) -> None:
-        """`reader_of` is the host, host count and replica count, if the data depends on them."""
+        """With `is_per_host`, the batches may depend on the host and on the replica count."""
         self._new_dealer, self._buffer_size = new_dealer, buffer_size
-        self._owner = reader_of and dict(zip(("host", "hosts", "replicas"), reader_of))
+        self._replicas, self._hosts = replicas, replicas.hosts
+        owner = {"host": self._hosts.index, "hosts": self._hosts.count, "replicas": replicas.size}
+        self._owner = owner if is_per_host else None
+        self._most_taken = 0  # The most steps that `run_steps` has taken at once.
         self._readers = readers
         self._last: list[Batch | None] = [None] * len(readers)  # What the user last got of each.
         self._dealer: Any = None

@@ -133,7 +133,9 @@ class Reader:
         `doubt` is the error to raise unless the source provably has the batches that it had.
         """
         source, count = self._source, place["batches"]
-        moved = Reader(source, self._iterator if source.is_one_shot else None)
+        # A second `iter` would be the second epoch of a source that shuffles anew for each.
+        goes_on = source.is_one_shot or not self._has_begun
+        moved = Reader(source, self._iterator if goes_on else None)
         if moved._has_state and "source_state" in place:
             if doubt and count:
                 raise ValueError(doubt)
@@ -150,7 +152,14 @@ class Reader:
                 self._begin()
                 moved._count = self._count
                 moved.returned.extend(batch for batch in self.returned if batch.number > count)
-            moved._skip_to(count, place.get("checksum"), doubt)
+            try:
+                moved._skip_to(count, place.get("checksum"), doubt)
+            except BaseException:
+                if source.is_one_shot:
+                    self._count = moved._count
+                elif goes_on:
+                    self._iterator = iter(source.iterable)
+                raise
         if not moved.returned:
             moved._count = count
         moved._full_rows, moved._start = place["full_rows"], copy.deepcopy(dict(place))

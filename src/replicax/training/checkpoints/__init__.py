@@ -1,0 +1,1 @@
+"""Saves and restores training state. Only `folder` and `array_files` import Orbax."""
