@@ -35,6 +35,7 @@ from .strategies.named_axis import replica_context as replica_context
 from .strategies.one_device import OneDeviceStrategy as OneDeviceStrategy
 from .strategies.replica_context import ReplicaContext as ReplicaContext
 from .tracing.function import function as function
+from .training.checkpoints.manager import CheckpointManager as CheckpointManager
 from .training.keys import KeyStream as KeyStream
 from .training.losses import compute_average_loss as compute_average_loss
 from .training.losses import scale_regularization_loss as scale_regularization_loss

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -21,6 +21,7 @@ from replicax.inputs.options import InputContext, InputOptions
 from replicax.strategies import merge_values, results
 from replicax.strategies.extended import StrategyExtended
 from replicax.strategies.replica_context import ReplicaContext, require_argument_list
+from replicax.strategies.steps import run_steps
 from replicax.tracing.arguments import Arguments
 from replicax.tracing.cache import ProgramCache
 from replicax.tracing.program import Program
@@ -74,6 +75,7 @@ class Strategy:
         self._variable_partitioner = variable_partitioner
         self._cluster_resolver = cluster_resolver
         self._programs = ProgramCache()
+        self._loops = ProgramCache()
         self._initializer_seeds = itertools.count()
         self._variables: weakref.WeakValueDictionary[int, Variable] = weakref.WeakValueDictionary()
         self._named_variables: dict[str, Variable] = {}
@@ -162,6 +164,20 @@ class Strategy:
         arguments = Arguments(args, kwargs)
         return self._program(fn, arguments)(arguments.arrays)
 
+    def run_steps(self, fn: Callable[[Any], Any], iterator: Iterator[Any], steps: int) -> Any:
+        """Runs `fn(next(iterator))` up to `steps` times, in a loop inside one compiled program.
+
+        Each replica's results are stacked on a new first axis, which is shorter than `steps` if
+        the data ends early. With no batch left it raises `StopIteration`, as `next` does.
+
+        >>> strategy = rx.MirroredStrategy(jax.devices()[:2])
+        >>> batches = iter(strategy.distribute_dataset([np.arange(4), np.arange(4), np.arange(3)]))
+        >>> strategy.reduce("sum", strategy.run_steps(jnp.sum, batches, 5), axis=None).tolist()
+        [6, 6, 3]
+        """
+        self._require_cross_replica("run_steps")
+        return run_steps(self, fn, iterator, steps)
+
     def _program(self, fn: Callable[..., Any], arguments: Arguments) -> Program:
         return self._programs.program(fn, arguments, self._build_program)
 
@@ -248,7 +264,17 @@ class Strategy:
         *,
         drop_remainder: bool = False,
     ) -> DistributedDataset:
-        """Splits each batch of any iterable of pytrees over the replicas, by rows."""
+        """Splits each batch of any iterable of pytrees over the replicas, by rows.
+
+        Rows are dealt in order and as evenly as possible, and none is lost or repeated.
+        `drop_remainder` leaves out batches that are shorter than the first. On several hosts, all
+        must read the same batches.
+
+        >>> strategy = rx.MirroredStrategy(jax.devices()[:3])
+        >>> (batch,) = strategy.distribute_dataset([np.arange(4)])
+        >>> [rows.tolist() for rows in strategy.local_results(batch)]
+        [[0, 1], [2], [3]]
+        """
         self._require_cross_replica("distribute_dataset")
         return from_global_batches(self._replicas, dataset, options, drop_remainder)
 
@@ -257,7 +283,15 @@ class Strategy:
         dataset_fn: Callable[[InputContext], Iterable[Any]],
         options: InputOptions | None = None,
     ) -> DistributedDataset:
-        """Deals the batches of `dataset_fn(input_context)` to this host's replicas, unsplit."""
+        """Deals the batches of `dataset_fn(input_context)` to this host's replicas, unsplit.
+
+        Replicas and hosts that run out take part with no rows until all have finished.
+
+        >>> strategy = rx.MirroredStrategy(jax.devices()[:2])
+        >>> dataset = strategy.distribute_datasets_from_function(lambda _: [np.ones(3)] * 3)
+        >>> [[len(rows) for rows in strategy.local_results(batch)] for batch in dataset]
+        [[3, 3], [3, 0]]
+        """
         self._require_cross_replica("distribute_datasets_from_function")
         return from_function(self._replicas, dataset_fn, options)
 

@@ -38,7 +38,12 @@ class Program:
         is_written = set(written)
         self.read = read = tuple(cell for cell in trace.cells if cell not in is_written)
         self.is_reusable = trace.is_reusable
-        self._results = trace.results
+        self.results = trace.results
+        # For each array of the results: its ReplicaSpec, or else its type.
+        self.result_kinds = [
+            wrapper if isinstance(wrapper, ReplicaSpec) else aval
+            for wrapper, aval in zip(wrappers, trace.jaxpr.out_avals)
+        ]
         self._wrappers = [_wrapper(wrapper) for wrapper in wrappers]
         self._visitors = [cell for cell in trace.cells if cell.replicas is None]
         self._may_call_back = jax_compat.has_side_effects(trace.jaxpr)
@@ -116,9 +121,13 @@ class Program:
             outputs = self._execute(args)
         else:
             outputs = self._inline(current.frame, args)
-        return self._results.build(
+        return self.results.build(
             [wrap(x) if wrap else x for wrap, x in zip(self._wrappers, outputs)]
         )
+
+    def outputs(self, args: list[Any]) -> list[Any]:
+        """Like a call inside an `rx.function`, but with the results as bare arrays."""
+        return self._inline(current.frame, args)
 
     def _inline(self, frame: Any, args: list[Any]) -> list[Any]:
         frame.use(self.replicas)

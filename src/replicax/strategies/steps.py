@@ -1,0 +1,129 @@
+"""`Strategy.run_steps`: a loop over steps inside one program."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from replicax.core import arrays
+from replicax.core.mesh import ReplicaMesh, outside_user_mesh
+from replicax.core.values import PerReplica, ReplicaSpec
+from replicax.inputs import stacks
+from replicax.inputs.options import require_count
+from replicax.inputs.stacks import Stretch, step_axis
+from replicax.tracing.arguments import Arguments
+from replicax.tracing.cache import function_name
+from replicax.tracing.function import build_function
+from replicax.tracing.program import Program
+
+
+def run_steps(strategy: Any, fn: Callable[[Any], Any], iterator: Iterator[Any], steps: int) -> Any:
+    steps = require_count("steps", steps, 1)
+    if not isinstance(iterator, Iterator):
+        raise TypeError(
+            f"`run_steps` needs an iterator, but got a {type(iterator).__name__}. Make one with "
+            "`iter(dataset)`, once, and pass it to each call."
+        )
+    stretches, raise_error = stacks.take(iterator, steps)
+    # All are traced before any runs, so that a step that cannot be traced changes nothing.
+    programs = [strategy._program(fn, stretch.example) for stretch in stretches]
+    for program in programs[1:]:
+        _require_same_results(programs[0], program)
+    parts = []
+    for program, stretch in zip(programs, stretches):
+        parts.append(_run_stretch(strategy, fn, program, stretch))
+        stretch.done()
+    if raise_error:
+        raise_error()
+    if not parts:
+        raise StopIteration
+    first, sizes = programs[0], tuple(stretch.size for stretch in stretches)
+    if sizes == (stretches[0].length,):
+        return first.results.build(parts[0])
+    joined = _joiner(first.replicas)([list(map(_unwrap, part)) for part in parts], sizes)
+    return first.results.build(list(map(_wrap, joined, first.result_kinds)))
+
+
+def _run_stretch(strategy: Any, fn: Any, step: Program, stretch: Stretch) -> list[Any]:
+    """Each array of the results, stacked. Entries past the last step are zeros."""
+    kinds, length = stretch.example.array_kinds, stretch.length
+    inputs = list(map(_wrap, stretch.stacked(), kinds))
+    # The count is traced, so that data that ends early needs no program of its own.
+    arguments = Arguments((inputs, np.int32(stretch.size)), None)
+
+    def loop(inputs: Sequence[Any], count: Any) -> list[Any]:
+        def one_step(i: Any, stacked: list[Any]) -> list[Any]:
+            batch = [
+                lax.dynamic_index_in_dim(_unwrap(x), i, step_axis(kind), keepdims=False)
+                for x, kind in zip(inputs, kinds)
+            ]
+            return [
+                lax.dynamic_update_index_in_dim(stack, x, i, step_axis(kind))
+                for stack, x, kind in zip(stacked, step.outputs(batch), step.result_kinds)
+            ]
+
+        empty = [_empty_stack(kind, length) for kind in step.result_kinds]
+        return list(map(_wrap, lax.fori_loop(0, count, one_step, empty), step.result_kinds))
+
+    def build(*_: Any) -> Program:
+        loop.__name__ = f"{function_name(fn)}_{length}_times"
+        return build_function(loop, arguments)
+
+    return strategy._loops.program(fn, arguments, build, step, length)(arguments.arrays)
+
+
+def _empty_stack(kind: Any, length: int) -> jax.Array:
+    if not isinstance(kind, ReplicaSpec):
+        return jnp.zeros((length, *kind.shape), kind.dtype)
+    shape = (kind.replicas.size, length, *kind.padded_shape)
+    return lax.with_sharding_constraint(jnp.zeros(shape, kind.dtype), kind.replicas.split)
+
+
+def _wrap(stack: Any, kind: Any) -> Any:
+    """A stack of values of this kind, as a PerReplica if they are."""
+    if not isinstance(kind, ReplicaSpec):
+        return stack
+    shapes = [(stack.shape[1], *shape) for shape in kind.shapes]
+    return ReplicaSpec.of(kind.replicas, shapes, kind.dtype).wrap(stack)
+
+
+def _unwrap(value: Any) -> Any:
+    return value._array if isinstance(value, PerReplica) else value
+
+
+def _joiner(replicas: ReplicaMesh) -> Callable[..., list[jax.Array]]:
+    """Concatenates the used entries of several stretches' results."""
+    axis, sharding = (1, replicas.split) if replicas.size > 1 else (0, replicas.replicated)
+
+    def join(parts: Sequence[Sequence[Any]], sizes: Sequence[int]) -> list[jax.Array]:
+        return [
+            jnp.concatenate([lax.slice_in_dim(x, 0, n, axis=axis) for x, n in zip(xs, sizes)], axis)
+            for xs in zip(*parts)
+        ]
+
+    if "join steps" not in replicas.cache:
+        compiled = jax.jit(join, static_argnums=1, out_shardings=sharding)
+        replicas.cache["join steps"] = outside_user_mesh(compiled)
+    return replicas.cache["join steps"]
+
+
+def _require_same_results(first: Program, other: Program) -> None:
+    one, two = _result_types(first), _result_types(other)
+    if one != two:
+        raise ValueError(
+            f"`run_steps` stacks the results, but the step returns {one[1]} for one batch and "
+            f"{two[1]} for another. No step has run. Return sums and counts, whose shapes stay "
+            "the same, use `drop_remainder=True`, or call `strategy.run` for each batch."
+        )
+
+
+def _result_types(program: Program) -> tuple[Any, list[Any]]:
+    results = program.results
+    types = [
+        str(kind) if isinstance(kind, ReplicaSpec) else arrays.describe(kind.shape, kind.dtype)
+        for kind in program.result_kinds
+    ]
+    return results.tree, types + list(results.static_leaves.values())
