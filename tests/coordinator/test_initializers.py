@@ -24,7 +24,7 @@ def test_a_shard_has_the_numbers_of_the_whole_array(name, axis, monkeypatch):
     def whole():
         return [initialize(jax.random.key(1), (13, 7))]
 
-    want = np.take(jax.jit(whole)()[0], np.arange(2, 7), axis)
+    want = np.take(np.asarray(jax.jit(whole)()[0]), np.arange(2, 7), axis)
     key, store = Key(0, 0, 0), ShardStore()
     fill = initializers.Initializer(jax.make_jaxpr(whole)()).fill(key, want.shape, axis, 2)
     pickle.loads(pickle.dumps(fill))(store)

@@ -51,6 +51,9 @@ class PerWorkerValues(Shippable, Generic[T]):
         return f"PerWorkerValues({list(self._values)!r})"
 
 
+PerWorkerValue = PerWorkerValues
+
+
 class BuiltValues(PerWorkerValues[T]):
     """Values that each worker builds when a call first needs them."""
 

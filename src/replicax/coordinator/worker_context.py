@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+from replicax.inputs.options import InputContext
 
 if TYPE_CHECKING:
     from replicax.coordinator.runner import Runner
@@ -15,9 +17,7 @@ class WorkerContext(NamedTuple):
     runner: Runner
     number: int
 
-    def input_context(self) -> Any:
-        from replicax.core.context import InputContext
-
+    def input_context(self) -> InputContext:
         return InputContext(len(self.runner.terms.roster.workers), self.number, 1)
 
 

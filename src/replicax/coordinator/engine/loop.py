@@ -6,10 +6,13 @@ import asyncio
 import concurrent.futures
 import contextlib
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from typing import Any
 
-T = TypeVar("T")
+import distributed.utils
+
+_users: set[int] = set()
+_users_lock = threading.Lock()
 
 
 class LoopThread:
@@ -37,12 +40,27 @@ class LoopThread:
 
     def _run(self) -> None:
         try:
-            with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+            with _using_dask(), asyncio.Runner(loop_factory=lambda: self.loop) as runner:
                 runner.run(first_of(self._main(), self._stopping.wait()))
         except BaseException as error:
             self.ended.set_exception(error)
         else:
             self.ended.set_result(None)
+
+
+@contextlib.contextmanager
+def _using_dask() -> Iterator[None]:
+    """Dask starts one thread for the whole process and never ends it. Its last user here does."""
+    with _users_lock:
+        _users.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        with _users_lock:
+            _users.remove(threading.get_ident())
+            if not _users and (used := getattr(distributed.utils, "_offload_executor", None)):
+                distributed.utils._offload_executor = type(used)(1, "Dask-Offload")
+                used.shutdown()
 
 
 async def first_of(*awaitables: Awaitable[Any]) -> Any:
