@@ -16,6 +16,7 @@ from .core.enums import VariableSynchronization as VariableSynchronization
 from .core.values import Mirrored as Mirrored
 from .core.values import PerReplica as PerReplica
 from .core.values import ValueContext as ValueContext
+from .explanation.explain import explain as explain
 from .inputs.options import InputContext as InputContext
 from .inputs.options import InputOptions as InputOptions
 from .inputs.options import InputReplicationMode as InputReplicationMode

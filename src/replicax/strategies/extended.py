@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import SingleDeviceSharding
 
 from replicax.core import arrays
 from replicax.core.context import current, entered
@@ -109,9 +108,8 @@ class StrategyExtended:
                 replicas = self._strategy._replicas
                 return Mirrored(replicas.place(array, replicas.replicated), devices)
             local = array if array.is_fully_addressable else array.addressable_data(0)
-            one = SingleDeviceSharding(devices[0])
-            sharding = one if len(devices) == 1 else ReplicaMesh.over(devices).replicated
-            return Mirrored(jax.device_put(local, sharding), devices)
+            where = devices[0] if len(devices) == 1 else ReplicaMesh.over(devices).replicated
+            return Mirrored(jax.device_put(local, where), devices)
 
         return jax.tree.map(
             mirror, tree, is_leaf=lambda x: arrays.is_number_list(x) or isinstance(x, IndexedSlices)

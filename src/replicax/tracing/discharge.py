@@ -111,7 +111,8 @@ class _Discharge:
             raise RuntimeError(
                 f"{cell.name} is read inside a `jax.checkpoint` and written before the backward "
                 "pass reads it again, which would give a wrong gradient. Pass `variable.value` "
-                "into the checkpointed function, or write after the gradient is taken."
+                "into the checkpointed function, or write after the gradient is taken; for a "
+                "random key, call `next()` outside it and pass the key in."
             )
 
     def _call(self, eqn: Any, operands: list[Any]) -> list[Any]:

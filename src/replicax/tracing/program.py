@@ -103,10 +103,14 @@ class Program:
             for layout in cell.layouts
         ]
 
+    def input_types(self) -> list[Any]:
+        """The types of the three arguments of `compiled`."""
+        state = [[self.cell_types(cell) for cell in cells] for cells in (self.written, self.read)]
+        return [*state, self.argument_types]
+
     def lower(self) -> jax.stages.Lowered:
         """The program as JAX hands it to the compiler. It needs no data."""
-        state = [[self.cell_types(cell) for cell in cells] for cells in (self.written, self.read)]
-        return self.compiled.lower(*state, self.argument_types)
+        return self.compiled.lower(*self.input_types())
 
     def is_stale(self) -> bool:
         """Whether one of its Variables is gone, so that the function must mean another now."""

@@ -81,7 +81,7 @@ class Cell:
         """Where each array is stored between steps; None if it goes wherever it is used."""
         if self.replicas is not None:
             return [layout.stored_sharding(self.replicas) for layout in self.layouts]
-        at_home = self.home and jax.sharding.SingleDeviceSharding(self.home)
+        at_home = self.home and jax.sharding.make_single_device_sharding(self.home)
         return [at_home] * len(self.layouts)
 
     def bring_to(self, replicas: ReplicaMesh) -> list[jax.Array]:

@@ -1,0 +1,1 @@
+"""`rx.explain`: a step's memory and collectives, from compiling it."""

@@ -1,0 +1,128 @@
+"""`rx.explain`."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from replicax.core.mesh import ReplicaMesh, outside_user_mesh
+from replicax.core.values import PerReplica, ReplicaSpec
+from replicax.explanation.report import Report
+from replicax.explanation.traffic import collectives_of
+from replicax.strategies.base import Strategy
+from replicax.strategies.merge_values import is_whole_leaf
+from replicax.tracing.arguments import Arguments
+from replicax.tracing.cache import function_name
+from replicax.tracing.program import Program
+from replicax.variables.cell import Cell, state_lock
+from replicax.variables.variable import Variable
+
+
+@outside_user_mesh
+def explain(
+    strategy: Strategy, fn: Callable[..., Any], *args: Any, topology: str | None = None
+) -> Report:
+    """Compiles the step `fn(*args)` without running it, and reports its memory and collectives.
+
+    With a `topology` such as "v5e:16x16", it compiles for that TPU pod, which you need not have:
+    the strategy's Variables are laid out for the pod, and each replica's arguments keep their
+    shapes. Variables and arguments may be `jax.ShapeDtypeStruct`s, so nothing is allocated; such
+    an argument has the shape that one replica sees.
+
+    >>> strategy = rx.MirroredStrategy(jax.devices()[:4])
+    >>> def step(x):
+    ...     return rx.get_replica_context().all_reduce("sum", x)
+    >>> (collective,) = rx.explain(strategy, step, jnp.ones(100)).collectives
+    >>> collective.kind, collective.bytes
+    ('all-reduce', 400)
+    """
+    from replicax.explanation import pods
+
+    if not isinstance(strategy, Strategy):
+        raise TypeError(f"`explain` takes a strategy and then the step, but got {strategy!r:.80}.")
+    strategy._require_cross_replica("explain")
+    if strategy._variable_class is not Variable:
+        raise TypeError(
+            f"`explain` is for synchronous strategies, but got {strategy!r}. A worker runs the "
+            "step as `rx.OneDeviceStrategy` does, so explain it under that."
+        )
+    if topology is None:
+        program = strategy._program(fn, Arguments(args, None))
+        device = strategy.extended.worker_devices[0]
+    else:
+        pod = pods.pod_replicas(topology, strategy._replicas)
+        program, device = program_on(pod, strategy, fn, args), pod.grid.flat[0]
+    with program.replicas.hosts.compiling():
+        return _report(function_name(fn), program, pods.capacity_bytes(device, topology is None))
+
+
+def program_on(pod: ReplicaMesh, strategy: Strategy, fn: Any, args: Sequence[Any]) -> Program:
+    """The step's program as it would be if the strategy had these replicas."""
+
+    def moved(leaf: Any) -> Any:
+        if not isinstance(leaf, PerReplica):
+            return leaf
+        shape = leaf._spec.padded_shape
+        stacked = jax.ShapeDtypeStruct((pod.size, *shape), leaf.dtype)
+        return ReplicaSpec.of(pod, [shape] * pod.size, leaf.dtype).wrap(stacked)
+
+    arguments = Arguments(jax.tree.map(moved, tuple(args), is_leaf=is_whole_leaf), None)
+    if strategy._as_current is None:
+        return Strategy(pod)._build_program(fn, arguments)
+    with state_lock, _moved_to(pod, strategy):
+        return strategy._build_program(fn, arguments)
+
+
+@contextlib.contextmanager
+def _moved_to(pod: ReplicaMesh, strategy: Strategy) -> Iterator[None]:
+    """Gives the strategy the pod's replicas, and its Variables empty Cells there, for a while."""
+    replicas, cells = strategy._replicas, [(v, v._cell) for v in strategy._variables.values()]
+    try:
+        strategy._replicas = pod
+        for variable, cell in cells:
+            variable._cell = Cell(cell.name, variable._plan(pod), pod)
+        yield
+    finally:
+        strategy._replicas = replicas
+        for variable, cell in cells:
+            variable._cell = cell
+
+
+def _bytes_per_device(types: Any) -> int:
+    shapes = ((x.sharding.shard_shape(x.shape), x.dtype) for x in jax.tree.leaves(types))
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes)
+
+
+def _report(name: str, program: Program, capacity: int | None) -> Report:
+    replicas, notes = program.replicas, []
+    written, read, inputs = program.input_types()
+    traced = program.compiled.trace(written, read, inputs)
+    try:
+        memory: Any = traced.lower().compile().memory_analysis()
+        temporaries = memory.temp_size_in_bytes
+        outputs = max(memory.output_size_in_bytes - memory.alias_size_in_bytes, 0)
+        held = memory.argument_size_in_bytes  # With the device's padding.
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        temporaries, outputs, held = None, 0, 0
+        notes.append(f"The compiler says: {str(error).splitlines()[0]}")
+    if replicas.other_axes:
+        notes.append(f"Not listed: what the compiler adds for the axes {replicas.other_axes}.")
+    input_bytes, devices = _bytes_per_device(inputs), list(replicas.grid.flat)
+    return Report(
+        step=name,
+        device_kind=devices[0].device_kind,
+        num_devices=len(devices),
+        num_hosts=len({device.process_index for device in devices}),
+        num_replicas=replicas.size,
+        variable_bytes=max(_bytes_per_device((written, read)), held - input_bytes),
+        input_bytes=input_bytes,
+        output_bytes=outputs,
+        temporary_bytes=temporaries,
+        capacity_bytes=capacity,
+        collectives=collectives_of(traced.jaxpr, replicas),
+        notes=tuple(notes),
+    )
