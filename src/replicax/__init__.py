@@ -2,6 +2,7 @@
 
 from . import collective_ops as collective_ops
 from . import compat as compat
+from .auto import auto_strategy as auto_strategy
 from .cluster.launch import launch as launch
 from .cluster.resolvers import SimpleClusterResolver as SimpleClusterResolver
 from .cluster.resolvers import UnionResolver as UnionResolver
@@ -32,9 +33,11 @@ from .strategies.context import require_replica_context as require_replica_conte
 from .strategies.context import set_strategy as set_strategy
 from .strategies.extended import StrategyExtended as StrategyExtended
 from .strategies.mirrored import MirroredStrategy as MirroredStrategy
+from .strategies.multi_worker import MultiWorkerMirroredStrategy as MultiWorkerMirroredStrategy
 from .strategies.named_axis import replica_context as replica_context
 from .strategies.one_device import OneDeviceStrategy as OneDeviceStrategy
 from .strategies.replica_context import ReplicaContext as ReplicaContext
+from .strategies.tpu import TPUStrategy as TPUStrategy
 from .tracing.function import function as function
 from .training.checkpoints.manager import CheckpointManager as CheckpointManager
 from .training.keys import KeyStream as KeyStream

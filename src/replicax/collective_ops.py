@@ -1,7 +1,9 @@
 """TensorFlow's `collective_ops`: collectives on one array, within groups.
 
-Inside a step, a group is `group_size` consecutive replicas. `subdiv_offsets` and
-`communication_hint` are checked and accepted; XLA picks the algorithm.
+Inside a step, a group is `group_size` consecutive replicas. Outside, in a job of several
+processes, it is that many consecutive processes, and all processes make the call.
+
+`subdiv_offsets` and `communication_hint` are checked and accepted; XLA picks the algorithm.
 """
 
 import numbers
@@ -12,9 +14,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from replicax.collectives import ops
+from replicax.cluster import startup
+from replicax.collectives import between_hosts, ops
 from replicax.collectives.group import Group
 from replicax.core import arrays
+from replicax.core.context import current
 from replicax.core.enums import ReduceOp
 from replicax.strategies import replica_context
 from replicax.strategies.context import require_replica_context
@@ -54,13 +58,17 @@ def all_reduce(
     group = _group(group_size, group_key, instance_key, communication_hint)
     x = _array(t)
     if divides and op is ReduceOp.SUM:
-        replica_context.note_equal_weights("`collective_ops.all_reduce` with Div")
+        if group:
+            replica_context.note_equal_weights("`collective_ops.all_reduce` with Div")
         if arrays.is_inexact(x.dtype):
-            return ops.all_reduce(ReduceOp.MEAN, x, group)
-    merged = ops.all_reduce(op, x, group)
+            op, divides = ReduceOp.MEAN, False
+    if group:
+        merged = ops.all_reduce(op, x, group)
+    else:
+        merged = between_hosts.all_reduce(op, x, group_size, (group_key, instance_key))
     if divides and merged.dtype == bool:
         raise TypeError("Bools cannot be divided. Convert them, or use final_op='Id'.")
-    return lax.div(merged, jnp.asarray(group.size, merged.dtype)) if divides else merged
+    return lax.div(merged, jnp.asarray(group_size, merged.dtype)) if divides else merged
 
 
 def all_gather(
@@ -73,6 +81,8 @@ def all_gather(
 ) -> jax.Array:
     """Concatenates the group's arrays along axis 0."""
     group, x = _group(group_size, group_key, instance_key, communication_hint), _array(t)
+    if group is None:
+        return between_hosts.all_gather(x, group_size, (group_key, instance_key))
     if group.size == group.total:
         return replica_context.gather_rows(x, group, 0, "all_gather")
     return ops.all_gather(x, group, arrays.checked_axis(0, x.shape, "all_gather"))
@@ -92,10 +102,13 @@ def broadcast_send(
 ) -> jax.Array:
     """Sends the array of the group's replica `source`, and returns it on all of them.
 
-    All replicas share one trace, so all call this, and none needs to branch on its id.
+    All replicas share one trace, so all call this, and none needs to branch on its id. Between
+    processes, the one that calls this is the source, and the others call `broadcast_recv`.
     """
     group, x = _group(group_size, group_key, instance_key, communication_hint), _array(t)
     _require_type(x, shape, dtype, "broadcast_send")
+    if group is None:
+        return between_hosts.broadcast(x, shape, x.dtype, group_size, (group_key, instance_key))
     sent = ops.broadcast(x, group, replica_context.checked_source(source, group.size))
     require_replica_context()._broadcasts[group.size, group_key, instance_key] = sent
     return sent
@@ -110,13 +123,17 @@ def broadcast_recv(
     communication_hint: str = "auto",
     timeout: float = 0,
 ) -> jax.Array:
-    """What an earlier `broadcast_send` with the same keys sent."""
+    """What `broadcast_send` sends with these keys, earlier in the step or in another process."""
     group = _group(group_size, group_key, instance_key, communication_hint)
+    if group is None:
+        keys = (group_key, instance_key)
+        return between_hosts.broadcast(None, shape, _canonical(dtype), group_size, keys)
     sent = require_replica_context()._broadcasts.get((group.size, group_key, instance_key))
     if sent is None:
         raise ValueError(
             f"`broadcast_recv` has no sender for group_size={group_size}, group_key={group_key} "
-            f"and instance_key={instance_key}. Call `broadcast_send` with these earlier in the step."
+            f"and instance_key={instance_key}. Call `broadcast_send` with these earlier in the "
+            "step."
         )
     _require_type(sent, shape, dtype, "broadcast_recv")
     return sent
@@ -137,7 +154,8 @@ def _array(t: Any) -> jax.Array:
     return jnp.asarray(arrays.as_array(t, "The value given to the collective"))
 
 
-def _group(size: Any, group_key: Any, instance_key: Any, hint: Any) -> Group:
+def _group(size: Any, group_key: Any, instance_key: Any, hint: Any) -> Group | None:
+    """The replicas that take part; None where processes do."""
     for name, value in {
         "group_size": size,
         "group_key": group_key,
@@ -149,6 +167,8 @@ def _group(size: Any, group_key: Any, instance_key: Any, hint: Any) -> Group:
                 "traced, so close over it instead."
             )
     _choice("communication_hint", hint, ("auto", "ring", "nccl"))
+    if size > 0 and current.replica is None and current.frame is None and startup.has_peers():
+        return None
     whole = require_replica_context()._group
     if size < 1 or whole.total % size:
         raise ValueError(
@@ -158,8 +178,12 @@ def _group(size: Any, group_key: Any, instance_key: Any, hint: Any) -> Group:
     return Group(whole.axis_name, whole.total, int(size))
 
 
+def _canonical(dtype: Any) -> Any:
+    return dtype if arrays.is_key(dtype) else jax.dtypes.canonicalize_dtype(dtype)
+
+
 def _require_type(x: jax.Array, shape: Any, dtype: Any, caller: str) -> None:
-    wanted = dtype if arrays.is_key(dtype) else jax.dtypes.canonicalize_dtype(dtype)
+    wanted = _canonical(dtype)
     if (x.shape, x.dtype) != (tuple(shape), wanted):
         raise ValueError(
             f"`{caller}` declares {arrays.describe(shape, wanted)}, but the value sent is "

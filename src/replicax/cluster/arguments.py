@@ -24,6 +24,11 @@ def is_local(value: Any) -> bool:
     return getattr(value, "is_fully_addressable", True)
 
 
+def checksum(value: Any) -> int:
+    """Of the `repr`."""
+    return zlib.crc32(repr(value).encode())
+
+
 def fingerprint(value: Any) -> str:
     """The value itself if it is short, and otherwise its checksum."""
     if isinstance(value, jax.Array):
@@ -34,8 +39,8 @@ def fingerprint(value: Any) -> str:
     array = np.asarray(value)
     if array.size <= _SHOWN_ELEMENTS:
         return repr(array.tolist())
-    checksum = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-    return f"{arrays.describe(array.shape, array.dtype)} with checksum {checksum:08x}"
+    crc = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return f"{arrays.describe(array.shape, array.dtype)} with checksum {crc:08x}"
 
 
 class ArgumentLog:

@@ -10,12 +10,13 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import itertools
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from replicax.cluster.arguments import ArgumentLog, fingerprint, is_local
+from replicax.cluster.arguments import ArgumentLog, checksum, fingerprint, is_local
 from replicax.cluster.channel import Message
 from replicax.cluster.link import Link
 from replicax.cluster.routine import Routine
@@ -34,6 +35,7 @@ class ClusterHosts(Hosts):
         self._order = list(range(self.count))
         self._routine = Routine()
         self._arguments = ArgumentLog()
+        self._variables = itertools.count(1)
         self._pid = os.getpid()
         link.start(received, self._send_arguments)
         # JAX registered its own earlier, so this runs first.
@@ -84,8 +86,16 @@ class ClusterHosts(Hosts):
         self.announce(f"assign to {name}", arrays)
         return arrays
 
-    def from_chief(self, arrays: list[Any]) -> list[Any]:
-        self.announce(f"make a Variable of {', '.join(describe(x.shape, x.dtype) for x in arrays)}")
+    def name_variable(self, name: str) -> str:
+        return f"{name} (Variable {next(self._variables)} of the job)"
+
+    def have_same(self, topic: str, arrays: Iterable[Any]) -> bool:
+        self.announce(topic)
+        return len(set(self.share("checksums", checksum(", ".join(map(fingerprint, arrays)))))) == 1
+
+    def from_chief(self, name: str, arrays: list[Any]) -> list[Any]:
+        types = ", ".join(describe(x.shape, x.dtype) for x in arrays)
+        self.announce(f"start {name} from the chief's {types}")
         # An array that spans the hosts has one value already.
         return [from_first_host(x) if is_local(x) else x for x in arrays]
 

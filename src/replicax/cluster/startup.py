@@ -46,6 +46,14 @@ def current_hosts() -> Hosts:
     return _Job.hosts or Hosts()
 
 
+def has_peers() -> bool:
+    """Whether this process belongs to a synchronous job of several, joined yet or not."""
+    if _Job.hosts is not None or jax.distributed.is_initialized():
+        return jax_compat.distributed_job()[1] > 1
+    resolver = default_resolver()
+    return "ps" not in resolver.cluster_spec().jobs and read_roster(resolver) is not None
+
+
 def start(resolver: ClusterResolver, timeouts: Timeouts) -> Hosts:
     """Connects to the other hosts, unless that is done already, and starts JAX on all devices."""
     hosts = connect(resolver, timeouts)

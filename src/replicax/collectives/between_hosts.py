@@ -17,14 +17,9 @@ from replicax.collectives import ops
 from replicax.collectives.group import Group
 from replicax.core import arrays, jax_compat
 from replicax.core.enums import ReduceOp
-from replicax.core.mesh import ReplicaMesh, outside_user_mesh
+from replicax.core.mesh import ReplicaMesh, outside_user_mesh, own_copy
 
 Keys = tuple[int, int]  # The group's and the instance's.
-
-
-def process_count() -> int:
-    """The processes of this job, which this one joins if no strategy has done so."""
-    return _processes().size
 
 
 @outside_user_mesh
@@ -78,12 +73,8 @@ def _own_array(x: Any) -> Any:
             "A collective between processes cannot be traced. Call it outside `jax.jit`, "
             "`jax.grad` and `rx.function`, or inside `strategy.run`, between replicas."
         )
-    if isinstance(x, jax.Array) and not x.is_fully_addressable:
-        if not x.is_fully_replicated:
-            raise ValueError(
-                "The value is sharded over several hosts. Pass this process's own array."
-            )
-        return x.addressable_data(0)
+    if not getattr(x := own_copy(x), "is_fully_addressable", True):
+        raise ValueError("The value is sharded over several hosts. Pass this process's own array.")
     return x
 
 

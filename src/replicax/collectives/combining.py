@@ -1,6 +1,6 @@
 """`Strategy.reduce` and `Strategy.gather` of one value, inside a step or as a program."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 
 from replicax.collectives import ops
 from replicax.collectives.group import Group
-from replicax.core import arrays
+from replicax.core import arrays, trees
 from replicax.core.context import current
 from replicax.core.enums import ReduceOp
 from replicax.core.mesh import ReplicaMesh, outside_user_mesh
@@ -99,16 +99,40 @@ def _program(spec: ReplicaSpec, what: str, combine: Callable[[jax.Array], jax.Ar
     return Combiner(replicas, f"{what} of {spec}", mapped)
 
 
-def together(replicas: ReplicaMesh, tree: Any, combiners: tuple[Combiner, ...]) -> Combiner:
-    """One program for the leaves of a pytree, which takes and gives a list."""
-    if (tree, combiners) not in replicas.cache:
+def together(
+    replicas: ReplicaMesh, tree: Any, places: tuple[int, ...], combiners: tuple[Combiner, ...]
+) -> Callable[[list[Any]], list[Any]]:
+    """One program for the leaves at `places` of a pytree, which takes and gives a list."""
+    key = (tree, places, combiners)
+    if key not in replicas.cache:
+        if replicas.hosts.count == 1:
+            replicas.cache[key] = _joined(replicas, combiners, "")
+        else:
+            replicas.cache[key] = _joined_in_key_order(replicas, tree, dict(zip(places, combiners)))
+    return replicas.cache[key]
 
-        def combine_leaves(stacked: list[Any]) -> list[Any]:
-            return [combiner.fn(x) for combiner, x in zip(combiners, stacked)]
 
-        description = f"{', '.join(c.description for c in combiners)}, in {tree}"
-        replicas.cache[tree, combiners] = Combiner(replicas, description, combine_leaves)
-    return replicas.cache[tree, combiners]
+def _joined(replicas: ReplicaMesh, combiners: Sequence[Combiner], description: str) -> Combiner:
+    def combine_leaves(stacked: list[Any]) -> list[Any]:
+        return [combiner.fn(x) for combiner, x in zip(combiners, stacked)]
+
+    return Combiner(replicas, description, combine_leaves)
+
+
+def _joined_in_key_order(
+    replicas: ReplicaMesh, tree: Any, combiners: dict[int, Combiner]
+) -> Callable[[list[Any]], list[Any]]:
+    """The same program on all hosts, in whatever order each has filled an `OrderedDict`."""
+    texts = [combiners[i].description if i in combiners else "..." for i in range(tree.num_leaves)]
+    order = [i for i in trees.sorted_leaf_order(tree) if i in combiners]
+    program = _joined(replicas, [combiners[i] for i in order], trees.describe_tree(tree, texts))
+
+    def reordered(stacked: list[Any]) -> list[Any]:
+        given = dict(zip(combiners, stacked))
+        results = dict(zip(order, program([given[i] for i in order])))
+        return [results[i] for i in combiners]
+
+    return program if order == list(combiners) else reordered
 
 
 def reducer(spec: ReplicaSpec, op: ReduceOp, axis: int | None) -> Combiner:

@@ -1,7 +1,7 @@
 """What the processes of one job ask of each other. A one-process job asks nothing."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 
@@ -40,8 +40,16 @@ class Hosts:
         """
         return asks
 
-    def from_chief(self, arrays: list[Any]) -> list[Any]:
-        """The chief's version of arrays that each host holds whole."""
+    def name_variable(self, name: str) -> str:
+        """A name for a new Variable that tells it from all others, and is the same on all hosts."""
+        return name
+
+    def have_same(self, topic: str, arrays: Iterable[Any]) -> bool:
+        """Whether these arrays are equal on all hosts. Waits for all."""
+        return True
+
+    def from_chief(self, name: str, arrays: list[Any]) -> list[Any]:
+        """The chief's version of the arrays of the Variable `name`, which each host holds whole."""
         return arrays
 
     def agree_on_write(self, name: str, arrays: list[Any]) -> list[Any]:

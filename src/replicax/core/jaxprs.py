@@ -109,6 +109,18 @@ def all_equations(closed: Any) -> Iterator[Any]:
         yield from with_nested(eqn)
 
 
+def constants(closed: Any) -> Iterator[Any]:
+    """All the numbers and arrays that are baked into a jaxpr."""
+    jaxpr, consts = open_jaxpr(closed)
+    yield from consts
+    atoms = [*(atom for eqn in jaxpr.eqns for atom in eqn.invars), *jaxpr.outvars]
+    yield from (atom.val for atom in atoms if isinstance(atom, jex.Literal))
+    for eqn in jaxpr.eqns:
+        for param in eqn.params.values():
+            for body in filter(jax_compat.is_jaxpr, param if type(param) is tuple else [param]):
+                yield from constants(body)
+
+
 def named_axes(eqn: Any) -> tuple[Any, ...]:
     names = eqn.params.get("axis_name", eqn.params.get("axes", ()))
     return tuple(names) if isinstance(names, (tuple, list)) else (names,)

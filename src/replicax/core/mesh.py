@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from replicax.core import jax_compat
+from replicax.core.arrays import describe
 from replicax.core.devices import Device
 from replicax.core.hosts import Hosts
 
@@ -74,18 +75,26 @@ class ReplicaMesh:
 
     def place(self, array: Any, sharding: jax.sharding.Sharding) -> jax.Array:
         """Puts an array on devices. Across hosts, each takes its parts from its own `array`."""
-        if sharding.is_fully_addressable or isinstance(array, jax.core.Tracer):
+        if isinstance(array, jax.core.Tracer):
+            return jax.device_put(array, sharding)
+        array = own_copy(array)
+        if sharding.is_fully_addressable:
             return jax.device_put(array, sharding)
         if isinstance(array, jax.Array) and not array.is_fully_addressable:
-            return jax.device_put(array, sharding)
+            return self._move_between_hosts(array, sharding)
         parts = sharding.addressable_devices_indices_map(array.shape)
         pieces = [jax.device_put(array[index], device) for device, index in parts.items()]
         return jax.make_array_from_single_device_arrays(array.shape, sharding, pieces)
 
+    def _move_between_hosts(self, array: jax.Array, sharding: jax.sharding.Sharding) -> jax.Array:
+        if not array.sharding.is_equivalent_to(sharding, array.ndim):
+            self.hosts.announce(f"move {describe(array.shape, array.dtype)} between the hosts")
+        return jax.device_put(array, sharding)
+
     def stack(self, blocks: Sequence[Any]) -> jax.Array:
         """One array with a leading replica axis, from an equal block for each local replica."""
         pieces = [
-            jax.device_put(block[None], device)
+            jax.device_put(own_copy(block)[None], device)
             for block, devices in zip(blocks, self.local_devices.values())
             for device in devices
         ]
@@ -108,6 +117,14 @@ class ReplicaMesh:
             kept = tuple(name for name in names if name in self.other_axes)
             spec.append(kept[0] if len(kept) == 1 else kept or None)
         return tuple(spec) if any(spec) else ()
+
+
+def own_copy(array: Any) -> Any:
+    """This host's copy of an array that several hosts hold whole. Any other is returned as it is."""
+    is_concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+    if is_concrete and not array.is_fully_addressable and array.is_fully_replicated:
+        return array.addressable_data(0)
+    return array
 
 
 def outside_user_mesh(fn: Callable[..., Any]) -> Callable[..., Any]:

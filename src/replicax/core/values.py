@@ -160,13 +160,14 @@ class PerReplica:
 def per_replica_from(replicas: ReplicaMesh, values: Sequence[Any], what: str) -> PerReplica:
     """A PerReplica from the value of each local replica. All hosts must call it."""
     blocks = [arrays.as_array(value, what) for value in values]
+    mine = [[i, x.shape, str(x.dtype)] for i, x in zip(replicas.local_devices, blocks)]
+    by_id = {i: rest for host in replicas.hosts.share("values", mine) for i, *rest in host}
+    shapes = [tuple(by_id[i][0]) for i in range(replicas.size)]
     dtype = blocks[0].dtype
-    if any(block.dtype != dtype for block in blocks):
+    if any(name != str(dtype) for _, name in by_id.values()):
         # An empty list has no dtype of its own.
-        dtype = jnp.result_type(*([b.dtype for b in blocks if b.size] or [dtype]))
-    mine = [[i, list(block.shape)] for i, block in zip(replicas.local_devices, blocks)]
-    by_id = {i: tuple(shape) for host in replicas.hosts.share("values", mine) for i, shape in host}
-    shapes = [by_id[i] for i in range(replicas.size)]
+        filled = [name for shape, name in by_id.values() if 0 not in shape]
+        dtype = jnp.result_type(*(filled or [by_id[0][1]]))
     if len({len(shape) for shape in shapes}) > 1:
         raise ValueError(
             f"{what} has the shapes {shapes} on the replicas. Lengths may differ, but give each "

@@ -15,6 +15,7 @@ from replicax.core.context import current, entered_for_tracing
 from replicax.core.devices import Device
 from replicax.core.enums import ReduceOp
 from replicax.core.mesh import AxisName, ReplicaMesh
+from replicax.core.trees import describe_tree
 from replicax.core.values import PerReplica, ValueContext, per_replica_from
 from replicax.inputs.dataset import DistributedDataset, from_function, from_global_batches
 from replicax.inputs.options import InputContext, InputOptions
@@ -236,8 +237,15 @@ class Strategy:
         replicas = self._replicas
         values = [value_fn(ValueContext(i, replicas.size)) for i in replicas.local_devices]
         # An empty list is an array of no rows if another replica has numbers there.
-        flat = (jax.tree.flatten_with_path(value, arrays.is_number_list) for value in values)
+        has_peers = replicas.hosts.count > 1
+
+        def is_array(node: Any) -> bool:
+            return arrays.is_number_list(node) or (has_peers and type(node) is list and not node)
+
+        flat = (jax.tree.flatten_with_path(value, is_array) for value in values)
         paths, tree = max(flat, key=lambda found: len(found[0]))
+        if has_peers:
+            replicas.hosts.announce(f"distribute values {describe_tree(tree, ['*'] * len(paths))}")
         try:
             columns = list(zip(*map(tree.flatten_up_to, values)))
         except ValueError as error:

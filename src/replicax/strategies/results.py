@@ -104,7 +104,7 @@ def _combine(
             is_checked = access.in_step()
             leaves[i] = plain(require_same(x, f"A value given to `{caller}`") if is_checked else x)
     if combiners:
-        program = combining.together(strategy._replicas, tree, combiners)
+        program = combining.together(strategy._replicas, tree, tuple(distributed), combiners)
         for i, result in zip(distributed, program([x._array for x in distributed.values()])):
             leaves[i] = result
     return tree.unflatten(leaves)

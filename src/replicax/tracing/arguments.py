@@ -131,13 +131,6 @@ class Arguments:
         )
         return args, kwargs or {}
 
-    def describe(self) -> str:
-        """The structure and array types, in the same words in every process."""
-        types = ", ".join(map(str, self.array_kinds))
-        plain = (bool, str, bytes)
-        statics = [str(k) for k in self.kinds if isinstance(k, Static) and k.type in plain]
-        return f"{self.tree} of {types or 'no arrays'}" + "".join(f", {s}" for s in statics)
-
 
 _DTYPES_AS_THEY_ARE = frozenset(map(np.dtype, ("float32", "int32", "uint32", "uint8", "bool")))
 

@@ -89,6 +89,7 @@ class ProgramCache:
         program = entry.programs.get(key)
         if program is None or program.is_stale():
             program = build(fn, arguments)
+            program.line = getattr(code_of(fn), "co_firstlineno", None)
             entry.programs = {k: p for k, p in entry.programs.items() if not p.is_stale()}
             self._warn_of_new_signatures(fn, entry, arguments)
             if program.is_reusable:

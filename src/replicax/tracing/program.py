@@ -1,5 +1,6 @@
 """A compiled function together with the Variables that it reads and writes."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from replicax.core.context import current
 from replicax.core.mesh import ReplicaMesh, outside_user_mesh
 from replicax.core.values import Mirrored, ReplicaSpec
 from replicax.tracing.arguments import Arguments
+from replicax.tracing.digest import describe_call
 from replicax.tracing.trace import Trace
 from replicax.variables import access
 from replicax.variables.cell import Cell, state_lock
@@ -72,11 +74,13 @@ class Program:
             out_shardings=(state[0], results),
             donate_argnums=0,
         )
-        returned = ", ".join(aval.str_short() for aval in trace.jaxpr.out_avals[: len(wrappers)])
-        self.description = (
-            f"{name} on {arguments.describe()}, returning {trace.results.tree} of "
-            f"{returned or 'no arrays'}"
-        )
+        self.line: int | None = None  # Where the function is defined, which tells lambdas apart.
+        self._name = name
+        self._call = describe_call(arguments, trace, replicas) if replicas.hosts.count > 1 else ""
+
+    @functools.cached_property
+    def _description(self) -> str:
+        return f"run {self._name}{f' of line {self.line}' if self.line else ''} on {self._call}"
 
     def _type(self, kind: Any, array: Any) -> jax.ShapeDtypeStruct:
         replicas = self.replicas
@@ -158,7 +162,10 @@ class Program:
             self._require_transformable()
         hosts = self.replicas.hosts
         if hosts.count > 1:
-            hosts.announce(self.description, [args[i] for i, _ in self._shared])
+            for cell in self._visitors:  # The hosts agree on their values first.
+                cell.require_value()
+                cell.bring_to(self.replicas)
+            hosts.announce(self._description, [args[i] for i, _ in self._shared])
         if self._shared:
             self._place(args)
         if self._has_run:

@@ -1,10 +1,11 @@
 """The rules for reading and writing a Cell in each context."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from replicax.collectives import combining, ops
 from replicax.collectives.group import Group
@@ -12,7 +13,7 @@ from replicax.core import arrays, jax_compat
 from replicax.core.context import current
 from replicax.core.enums import ReduceOp, VariableAggregation
 from replicax.core.markers import Note, mark
-from replicax.core.mesh import outside_user_mesh
+from replicax.core.mesh import outside_user_mesh, own_copy
 from replicax.core.values import ReplicaSpec
 from replicax.variables import blocks, storage
 from replicax.variables.cell import Cell, state_lock
@@ -67,7 +68,7 @@ def read(cell: Cell, aggregation: VariableAggregation) -> list[jax.Array]:
     if in_step():
         return [blocks.gather(x, lay.split, replicas) if lay.split else x for x, lay in pairs]
     if current.frame is None:
-        replicas.hosts.announce(f"read {cell.name}")
+        replicas.hosts.announce(f"read {cell.job_name}")
     if not per_replica:
         return [storage.whole_of(x, layout, cell) for x, layout in pairs]
     specs = [ReplicaSpec.of(replicas, [lay.shape] * replicas.size, lay.dtype) for lay in layouts]
@@ -75,6 +76,23 @@ def read(cell: Cell, aggregation: VariableAggregation) -> list[jax.Array]:
         return [combining.first_replica(spec)(x) for spec, (x, _) in zip(specs, pairs)]
     op = ReduceOp(aggregation.name)
     return [combining.reducer(spec, op, None)(x) for spec, (x, _) in zip(specs, pairs)]
+
+
+def read_to_host(cell: Cell, aggregation: VariableAggregation) -> list[Any]:
+    """`read` as NumPy arrays. Those that span hosts are gathered one by one, to spare memory."""
+    replicas, layouts = cell.replicas, cell.layouts
+    spans_hosts = replicas is not None and replicas.hosts.count > 1 and current.frame is None
+    values: Iterable[jax.Array]
+    if replicas and spans_hosts and any(layout.split or layout.model_spec for layout in layouts):
+        if layouts[0].per_replica:
+            values = read(cell, aggregation)
+        else:
+            replicas.hosts.announce(f"read {cell.job_name}")
+            values = (storage.whole_of(*pair, cell) for pair in zip(stored_arrays(cell), layouts))
+        values = map(storage.replicated, values)
+    else:
+        values = read(cell, aggregation)
+    return [x if arrays.is_key(x.dtype) else np.array(x)[()] for x in values]
 
 
 def aggregate(aggregation: VariableAggregation, x: Any, group: Group) -> jax.Array:
@@ -125,12 +143,13 @@ def _write_now(cell: Cell, values: Sequence[Any], update: Update, is_total: bool
             "`rx.function` or `strategy.run`."
         )
     if cell.owner is not None:
-        values = cell.owner.hosts.agree_on_write(cell.name, list(values))
+        values = cell.owner.hosts.agree_on_write(cell.job_name, list(values))
     with jax.core.eval_context(), state_lock:
         new = _to_stored(cell, values, is_total)
         if update:
             cell.require_value()
             if cell.owner is None:  # The two may lie on different devices.
+                cell.arrays = list(map(own_copy, cell.arrays))
                 new = [
                     jax.device_put(x, old.sharding) if old.committed else x
                     for x, old in zip(new, cell.arrays)

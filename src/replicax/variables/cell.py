@@ -26,6 +26,7 @@ class Cell:
         "arrays",
         "deferred",
         "home",
+        "job_name",
         "layouts",
         "lent",
         "name",
@@ -45,6 +46,7 @@ class Cell:
         home: Device | None = None,
     ) -> None:
         self.name = name
+        self.job_name = owner.hosts.name_variable(name) if owner else name
         self.layouts = tuple(layouts)
         self.owner = owner  # The replicas of the strategy that made the Variable.
         self.home = home
@@ -88,7 +90,8 @@ class Cell:
         """The arrays of a Cell without `replicas` of its own, on each of these."""
         if self.visiting is replicas:
             return self.arrays
-        copies = [replicas.place(array, replicas.replicated) for array in self.arrays]
+        agreed = replicas.hosts.from_chief(self.job_name, self.arrays)
+        copies = [replicas.place(array, replicas.replicated) for array in agreed]
         if self.home is None:
             self.arrays, self.visiting = copies, replicas
         return copies

@@ -21,6 +21,7 @@ class InitialValue:
     structure: Structure
     leaves: list[Any]
     compute: Callable[[], Sequence[Any]] | None = None
+    jaxpr: Any = None  # That of `compute`.
 
     @property
     def is_abstract(self) -> bool:
@@ -59,7 +60,7 @@ class InitialValue:
             return leaves
 
         jaxpr, shapes = jax.make_jaxpr(flat, return_shape=True)()
-        return cls(structures[0], shapes, jex.jaxpr_as_fun(jaxpr))
+        return cls(structures[0], shapes, jex.jaxpr_as_fun(jaxpr), jaxpr)
 
 
 def _without_arguments(

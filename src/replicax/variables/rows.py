@@ -110,6 +110,6 @@ def _read_shared(cell: Cell, ids: jax.Array, axis: int) -> jax.Array:
     if access.in_step():
         return read(stored, ids)
     if current.frame is None:
+        replicas.hosts.announce(f"read {ids.size} rows of {cell.job_name}", [ids])
         ids = replicas.place(ids, replicas.replicated)
-        replicas.hosts.announce(f"read {ids.size} rows of {cell.name}", [ids])
     return storage.over_blocks(read, layout, replicas, "rows", axis)(stored, ids)

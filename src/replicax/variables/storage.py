@@ -50,14 +50,18 @@ def over_blocks(
 
 
 def whole_of(stored: jax.Array, layout: Layout, cell: Cell) -> jax.Array:
-    """A mirrored or sharded array at its logical shape. It stays sharded unless it is padded."""
+    """A mirrored or sharded array at its logical shape.
+
+    It stays sharded unless it is padded, or spans hosts: one host could not use it alone.
+    """
     split, replicas = layout.split, cell.replicas
     if split is None or replicas is None:
         return stored
-    if current.frame is None and not split.is_padded:
+    if current.frame is not None:
+        if layout.stored_shape(replicas) == layout.shape:
+            return stored
+    elif not split.is_padded and replicas.hosts.count == 1:
         return padded_view(stored, layout, replicas)
-    if layout.stored_shape(replicas) == layout.shape:
-        return stored
     gather = functools.partial(blocks.gather, split=split, replicas=replicas)
     return over_blocks(gather, layout, replicas, "gather")(stored)
 
@@ -124,7 +128,7 @@ def computed(fn: Callable[..., Sequence[Any]], cell: Cell, *args: Any) -> list[j
         ]
 
     shardings = [layout.sharding(replicas) for layout in layouts]
-    replicas.hosts.announce(f"initialise {cell.name}")
+    replicas.hosts.announce(f"initialise {cell.job_name}")
     with replicas.hosts.compiling():
         results = jax.jit(initialize, out_shardings=shardings)(*args)
     return [from_padded_view(x, layout, replicas) for x, layout in zip(results, layouts)]

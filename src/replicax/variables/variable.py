@@ -8,9 +8,10 @@ from typing import Any, NoReturn, Self, TypeAlias
 import jax
 import numpy as np
 
-from replicax.core import arrays
+from replicax.core import arrays, jaxprs
 from replicax.core.context import current
 from replicax.core.enums import VariableAggregation, VariableSynchronization
+from replicax.core.hosts import Hosts
 from replicax.core.mesh import ReplicaMesh
 from replicax.core.operators import ArrayOperators
 from replicax.variables import access, partitioners, rows, storage
@@ -157,11 +158,15 @@ class Variable(ArrayOperators, Stateful):
         cell = self._lay_out(plan)
         if initial.is_abstract:
             return
+        hosts, leaves = cell.owner.hosts if cell.owner else Hosts(), initial.leaves
         if initial.compute is not None:
-            cell.arrays = storage.computed(initial.compute, cell)
-            return
+            if hosts.have_same(f"make {cell.job_name}", jaxprs.constants(initial.jaxpr)):
+                cell.arrays = storage.computed(initial.compute, cell)
+                return
+            # Each host has its own seed, so only the chief's result can count.
+            leaves = jax.jit(initial.compute)() if hosts.index == 0 else leaves
         access.require_no_bare_jit(self._label)
-        leaves = cell.owner.hosts.from_chief(initial.leaves) if cell.owner else initial.leaves
+        leaves = hosts.from_chief(cell.job_name, leaves)
         cell.arrays = [storage.stored_from(x, lay, cell) for x, lay in zip(leaves, cell.layouts)]
 
     def _lay_out(self, plan: Plan) -> Cell:
@@ -234,7 +239,8 @@ class Variable(ArrayOperators, Stateful):
     def value(self) -> Any:
         """The whole value. Later writes leave it alone.
 
-        On several hosts, all must read a sharded or sync-on-read Variable together.
+        On several hosts, all must read a sharded or sync-on-read Variable together, and
+        each gets the whole of it.
         """
         return self._structure.build(access.read(self._cell, self._aggregation))
 
@@ -278,13 +284,7 @@ class Variable(ArrayOperators, Stateful):
 
     def numpy(self) -> Any:
         """A copy of the value on the host. Random keys stay JAX arrays."""
-
-        def to_host(x: Any) -> Any:
-            if not isinstance(x, jax.Array) or arrays.is_key(x.dtype):
-                return x
-            return np.array(x if x.is_fully_addressable else storage.replicated(x))[()]
-
-        return jax.tree.map(to_host, self.value)
+        return self._structure.build(access.read_to_host(self._cell, self._aggregation))
 
     def assign(self, value: Any) -> Self:
         """Sets the value, which must have the Variable's structure and shapes."""

@@ -1,0 +1,122 @@
+"""`MultiWorkerMirroredStrategy`: synchronous training on the devices of several processes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from replicax.cluster import startup
+from replicax.cluster.resolvers import ClusterResolver
+from replicax.cluster.timeouts import Timeouts
+from replicax.collectives import combining
+from replicax.core.enums import ReduceOp
+from replicax.core.hosts import Hosts
+from replicax.core.mesh import DEFAULT_AXIS_NAME, AxisName, ReplicaMesh
+from replicax.core.values import ReplicaSpec
+from replicax.strategies.base import Strategy
+from replicax.variables.partitioners import Partitioner, require_partitioner
+
+MeshLike = Mesh | Callable[[], Mesh]
+
+_COMMUNICATION = ("AUTO", "RING", "NCCL")
+
+
+class MultiWorkerMirroredStrategy(Strategy):
+    """One replica on each device of every host. All hosts run the same script.
+
+    Make it before any other use of JAX, on every host: it waits for the others. With no cluster
+    it spans this host's devices.
+
+    Args:
+        cluster_resolver: By default `TF_CONFIG`, or else the Slurm step.
+        communication_options: "auto", "ring" or "nccl". Checked only: XLA picks the algorithm.
+        variable_partitioner: Shards each Variable that has no partitioner of its own.
+        mesh: A mesh with devices of every host, or a function that makes one once they are known.
+        axis_name: The axis, or the axes of `mesh`, along which the replicas lie.
+        startup_timeout: Seconds to wait for all hosts to make their strategy.
+        heartbeat_timeout: Seconds of silence after which a host counts as dead.
+        stuck_timeout: Seconds to wait for a host that is alive and makes no progress.
+
+    >>> def count_replicas():
+    ...     strategy = rx.MultiWorkerMirroredStrategy()
+    ...     return int(strategy.reduce("sum", strategy.run(lambda: 1), axis=None))
+    >>> rx.launch(count_replicas, workers=2, devices_per_worker=3)
+    [6, 6]
+    """
+
+    def __init__(
+        self,
+        cluster_resolver: ClusterResolver | None = None,
+        communication_options: Any = None,
+        *,
+        variable_partitioner: Partitioner | None = None,
+        mesh: MeshLike | None = None,
+        axis_name: AxisName = DEFAULT_AXIS_NAME,
+        startup_timeout: float | None = None,
+        heartbeat_timeout: float | None = None,
+        stuck_timeout: float | None = None,
+    ) -> None:
+        _check_communication(communication_options)
+        require_partitioner(variable_partitioner, "variable_partitioner")
+        timeouts = Timeouts.choose(
+            startup=startup_timeout, heartbeat=heartbeat_timeout, stuck=stuck_timeout
+        )
+        resolver = startup.default_resolver() if cluster_resolver is None else cluster_resolver
+        hosts = startup.start(resolver, timeouts)
+        super().__init__(
+            replicas_on_hosts(hosts, mesh, axis_name, jax.devices),
+            variable_partitioner=variable_partitioner,
+            cluster_resolver=resolver,
+        )
+
+
+def replicas_on_hosts(
+    hosts: Hosts, mesh: MeshLike | None, axis_name: AxisName, devices: Callable[[], Any]
+) -> ReplicaMesh:
+    """The replicas of `mesh`, or else one on each of `devices()`, once all hosts agree on them."""
+    if mesh is None:
+        if not isinstance(axis_name, str):
+            raise ValueError(f"axis_name={axis_name!r} needs a `mesh` that has those axes.")
+        replicas = ReplicaMesh.over(devices(), axis_name, hosts)
+    else:
+        mesh = mesh if isinstance(mesh, Mesh) or not callable(mesh) else mesh()
+        if not isinstance(mesh, Mesh):
+            raise TypeError(f"`mesh` must be a `jax.sharding.Mesh`, but is {mesh!r:.80}.")
+        if axis_name == DEFAULT_AXIS_NAME and len(mesh.axis_names) == 1:
+            (axis_name,) = mesh.axis_names
+        axes = axis_name if isinstance(axis_name, str) else tuple(axis_name)
+        replicas = ReplicaMesh(mesh, axes, hosts)
+    if hosts.count > 1:
+        ids, shape = replicas.mesh.device_ids.ravel().tolist(), dict(replicas.mesh.shape)
+        hosts.announce(f"make a strategy along {axis_name!r} of {shape} on the devices {ids}")
+        present = {device.process_index for device in replicas.grid.flat}
+        if absent := sorted(set(range(hosts.count)) - present):
+            raise ValueError(
+                f"The mesh has no device of the processes {absent}. Make it from `jax.devices()`, "
+                "or use `rx.MirroredStrategy` for work on one host."
+            )
+        _connect_devices(replicas)
+    return replicas
+
+
+def _connect_devices(replicas: ReplicaMesh) -> None:
+    """Runs a first collective while the hosts are in step.
+
+    gloo connects at the first one and then waits only 30 s, which a host may spend compiling.
+    """
+    zeros = replicas.stack([np.zeros((), np.int32)] * len(replicas.local_devices))
+    spec = ReplicaSpec.of(replicas, [()] * replicas.size, zeros.dtype)
+    combining.reducer(spec, ReduceOp.SUM, None)(zeros).block_until_ready()
+
+
+def _check_communication(options: Any) -> None:
+    """Takes a name, or TensorFlow's `CommunicationOptions` or enum."""
+    implementation = getattr(options, "implementation", options)
+    name = getattr(implementation, "name", implementation)
+    if options is not None and not (isinstance(name, str) and name.upper() in _COMMUNICATION):
+        raise ValueError(
+            f"communication_options is {options!r:.80}. Use 'auto', 'ring' or 'nccl', or leave "
+            "it out: XLA picks the algorithm."
+        )

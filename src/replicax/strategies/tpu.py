@@ -1,0 +1,101 @@
+"""`TPUStrategy`: synchronous training on a TPU slice or pod."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+
+from replicax.cluster import startup, tpu
+from replicax.cluster.resolvers import ClusterResolver
+from replicax.cluster.timeouts import Timeouts
+from replicax.core.devices import Device, DeviceLike, resolve_devices
+from replicax.core.hosts import Hosts
+from replicax.core.mesh import DEFAULT_AXIS_NAME, AxisName
+from replicax.strategies.base import Strategy
+from replicax.strategies.multi_worker import MeshLike, replicas_on_hosts
+from replicax.variables.partitioners import Partitioner, require_partitioner
+
+
+class TPUStrategy(Strategy):
+    """One replica on each TPU device, in the order of the chips. Run the script on every host.
+
+    `devices` chooses the TPU devices. They may be those of `jax.experimental.topologies`, for
+    which steps can be compiled on a machine with no TPU. The other keyword arguments are those of
+    `MultiWorkerMirroredStrategy`. In place of TensorFlow's `device_assignment`, pass a `mesh`.
+    """
+
+    def __init__(
+        self,
+        tpu_cluster_resolver: ClusterResolver | None = None,
+        device_assignment: None = None,
+        spmd_xla_partitioning: bool = False,
+        *,
+        devices: Iterable[DeviceLike] | None = None,
+        variable_partitioner: Partitioner | None = None,
+        mesh: MeshLike | None = None,
+        axis_name: AxisName = DEFAULT_AXIS_NAME,
+        startup_timeout: float | None = None,
+        heartbeat_timeout: float | None = None,
+        stuck_timeout: float | None = None,
+        experimental_device_assignment: None = None,
+        experimental_spmd_xla_partitioning: bool = False,
+    ) -> None:
+        if device_assignment is not None or experimental_device_assignment is not None:
+            raise ValueError(
+                "JAX has no device assignment. To spread each replica over several chips, pass "
+                "`mesh=` with a model axis, and the replicas' axis as `axis_name=`."
+            )
+        if devices is not None and mesh is not None:
+            raise ValueError("Pass `devices` or `mesh`, not both: a mesh lists its devices.")
+        require_partitioner(variable_partitioner, "variable_partitioner")
+        timeouts = Timeouts.choose(
+            startup=startup_timeout, heartbeat=heartbeat_timeout, stuck=stuck_timeout
+        )
+        given = None if devices is None else resolve_devices(devices)
+        if isinstance(mesh, jax.sharding.Mesh):
+            given = list(mesh.devices.flat)
+        resolver, hosts = tpu_cluster_resolver, Hosts()
+        if given is None:
+            tpu.require_tpu()
+            resolver = tpu.TPUClusterResolver() if resolver is None else resolver
+            tpu.detect_pod(resolver, timeouts)
+            hosts = startup.start(resolver, timeouts)
+        elif jax.distributed.is_initialized() and _span_this_job(given):
+            resolver = tpu.TPUClusterResolver() if resolver is None else resolver
+            hosts = startup.start(resolver, timeouts)
+        if (platform := (given or jax.devices())[0].platform) != "tpu":
+            raise RuntimeError(
+                f"TPUStrategy needs TPU devices, but got {platform.upper()} devices. Use "
+                "`rx.MirroredStrategy` or `rx.MultiWorkerMirroredStrategy` for those."
+            )
+        super().__init__(
+            replicas_on_hosts(
+                hosts, mesh, axis_name, lambda: in_chip_order(given or jax.devices())
+            ),
+            variable_partitioner=variable_partitioner,
+            cluster_resolver=resolver,
+        )
+
+
+def in_chip_order(devices: Sequence[Device]) -> list[Device]:
+    """Slice by slice, and in each the order that JAX advises for its topology."""
+    from jax.experimental import mesh_utils
+
+    ordered: list[Device] = []
+    for _, group in itertools.groupby(sorted(devices, key=_position), lambda d: _position(d)[0]):
+        chips = list(group)
+        try:
+            ordered.extend(mesh_utils.create_device_mesh((len(chips),), chips))
+        except (AssertionError, NotImplementedError, ValueError):  # Not a whole block of chips.
+            ordered.extend(chips)
+    return ordered
+
+
+def _position(device: Device) -> tuple[Any, ...]:
+    return getattr(device, "slice_index", 0), device.coords[::-1], device.core_on_chip
+
+
+def _span_this_job(devices: Sequence[Device]) -> bool:
+    """False for one host's own devices, and for those that exist only to compile for."""
+    return set(devices) <= set(jax.devices()) and not set(devices) <= set(jax.local_devices())
