@@ -123,7 +123,9 @@ def test_the_gradient_through_a_lookup_in_local_shards():
 
 def test_reducing_indexed_slices_joins_their_rows():
     strategy = mirrored(2)
-    slices = rx.IndexedSlices(per_replica(strategy, [[2.0], [4.0]]), per_replica(strategy, [[1], [3]]))
+    slices = rx.IndexedSlices(
+        per_replica(strategy, [[2.0], [4.0]]), per_replica(strategy, [[1], [3]])
+    )
     inside = strategy.run(lambda s: rx.get_replica_context().all_reduce("mean", s), (slices,))
     for total in (strategy.reduce("mean", slices, None), *strategy.local_results(inside)):
         assert (total.values.tolist(), total.indices.tolist()) == ([1, 2], [1, 3])

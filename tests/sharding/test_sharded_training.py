@@ -84,7 +84,8 @@ def test_global_norm_over_sharded_and_mirrored_gradients():
 
 
 @pytest.mark.parametrize(
-    ("shard_state", "rows", "held"), [("auto", 8, 8), ("auto", 1024, 256), (True, 8, 2), (False, 1024, 1024)]
+    ("shard_state", "rows", "held"),
+    [("auto", 8, 8), ("auto", 1024, 256), (True, 8, 2), (False, 1024, 1024)],
 )
 def test_state_is_sharded_by_size(shard_state, rows, held):
     with mirrored(4).scope():

@@ -51,7 +51,9 @@ def test_one_infinite_gradient_skips_the_step_everywhere(placement, skipping):
     adam = optax.adam(0.1) if scales else optax.apply_if_finite(optax.adam(0.1), 5)
     with strategy.scope():
         w = rx.Variable(np.arange(7.0))
-        optimizer = rx.Optimizer(adam, w, shard_state=shard_state, loss_scale=8.0 if scales else None)
+        optimizer = rx.Optimizer(
+            adam, w, shard_state=shard_state, loss_scale=8.0 if scales else None
+        )
 
     def moments():
         state = optimizer.state.numpy()
