@@ -10,6 +10,14 @@ from .cluster.slurm import SlurmClusterResolver as SlurmClusterResolver
 from .cluster.spec import ClusterSpec as ClusterSpec
 from .cluster.tf_config import TFConfigClusterResolver as TFConfigClusterResolver
 from .cluster.tpu import TPUClusterResolver as TPUClusterResolver
+from .coordinator.cluster_coordinator import ClusterCoordinator as ClusterCoordinator
+from .coordinator.local_cluster import local_cluster as local_cluster
+from .coordinator.per_worker import PerWorkerValue as PerWorkerValue
+from .coordinator.per_worker import PerWorkerValues as PerWorkerValues
+from .coordinator.remote_value import RemoteValue as RemoteValue
+from .coordinator.server import Server as Server
+from .coordinator.strategy import ParameterServerStrategy as ParameterServerStrategy
+from .coordinator.worker_context import get_current_worker_index as get_current_worker_index
 from .core.devices import set_cpu_device_count as set_cpu_device_count
 from .core.enums import ReduceOp as ReduceOp
 from .core.enums import VariableAggregation as VariableAggregation
@@ -43,6 +51,7 @@ from .training.checkpoints.manager import CheckpointManager as CheckpointManager
 from .training.keys import KeyStream as KeyStream
 from .training.losses import compute_average_loss as compute_average_loss
 from .training.losses import scale_regularization_loss as scale_regularization_loss
+from .training.optimizer import on_servers as _on_servers  # noqa: F401  Registers its Optimizer.
 from .training.optimizer.optimizer import Optimizer as Optimizer
 from .variables.embedding import IndexedSlices as IndexedSlices
 from .variables.embedding import embedding_lookup as embedding_lookup

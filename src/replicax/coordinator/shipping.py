@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from replicax.coordinator.errors import CannotShipError
-from replicax.variables.variable import Stateful
+from replicax.variables.variable import Variable
 
 _RECENT_PARCELS = 64
 _RECENT_PARCEL_BYTES = 1 << 20
@@ -157,7 +157,7 @@ class _ParcelPickler(CodePickler):
             return int, (obj.token,)
         if isinstance(obj, Shippable):
             return claim, (obj._parcel_for(self._shipper),)
-        if isinstance(obj, Stateful):
+        if isinstance(obj, Variable):
             raise CannotShipError(
                 f"{obj!r} is not on the parameter servers, so each worker would change a copy of "
                 "its own. Make it inside `with strategy.scope():`."

@@ -100,6 +100,7 @@ class ParameterServerStrategy(Strategy, Shippable):
         replicas = ReplicaMesh.over(jax.local_devices()[:1])
         Strategy.__init__(self, replicas, cluster_resolver=resolver)
         self._roster, self._channel = roster, Channel(servers, replicas)
+        self._first_key_stream = roster.workers.index(task)
         return self
 
     @property

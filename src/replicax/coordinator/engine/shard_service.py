@@ -41,6 +41,7 @@ class ShardService:
         self._access, self._role = access, role
         self._sessions: dict[str, _Holdings] = {}
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "replicax-shards")
+        self._last_job: concurrent.futures.Future[Any] | None = None
 
     async def open(self, session: str, terms: Terms) -> None:
         if session not in self._sessions:
@@ -50,7 +51,7 @@ class ShardService:
 
     async def read(self, session: str, parts: list[tuple[Key, Any]]) -> list[np.ndarray]:
         held = self._holdings(session)
-        return await self._work(held, lambda: [held.store.read(*part) for part in parts])
+        return await self._work(held, lambda: [held.store.read(*part) for part in parts], True)
 
     async def execute(self, session: str, jobs: bytes) -> list[Any]:
         """Runs pickled functions of the store, such as the initializers of some shards."""
@@ -88,7 +89,7 @@ class ShardService:
             change = held.journal.staged(write, attempt)
             held.journal.record(write)
             held.journal.unstage(write)
-            await self._work(held, lambda: change.apply(held.store, heard))
+            await self._work(held, lambda: change.apply(held.store, heard), change.is_quick)
 
     async def journal_length(self, session: str) -> int:
         return len(self._holdings(session).journal)
@@ -102,7 +103,7 @@ class ShardService:
         for owner in notice.released:
             held.turns.pop(owner, None)
         if notice.released:
-            self._thread.submit(held.store.release, *notice.released)
+            self._last_job = self._thread.submit(held.store.release, *notice.released)
         if notice.closed:
             del self._sessions[session]
             await held.links.close(server_lost(self._task, self._address, "was closed"))
@@ -116,7 +117,7 @@ class ShardService:
         self, held: _Holdings, write: WriteId, attempt: str, change: Change, others: list[int]
     ) -> None:
         async def everywhere(own: Callable[..., Any], method: str, *args: Any) -> list[Any]:
-            mine = self._work(held, lambda: own(held.store, *args))
+            mine = self._work(held, lambda: own(held.store, *args), change.is_quick)
             if not others:
                 return [await mine]
             tasks = [held.terms.roster.servers[server] for server in others]
@@ -124,7 +125,10 @@ class ShardService:
             return await asyncio.gather(mine, *theirs)
 
         heard: Messages = {}
-        for number in range(change.rounds):
+        rounds = 0
+        if others:
+            rounds = await self._work(held, lambda: change.rounds(held.store), change.is_quick)
+        for number in range(rounds):
             for said in await everywhere(change.exchange, "exchange_staged", number, heard):
                 heard = heard | said
         await everywhere(change.apply, "apply_staged", heard)
@@ -134,9 +138,15 @@ class ShardService:
             raise server_lost(self._task, self._address, "was restarted and lost its variables")
         return self._sessions[session]
 
-    def _work(self, held: _Holdings, job: Callable[[], Any]) -> asyncio.Future[Any]:
+    async def _work(self, held: _Holdings, job: Callable[[], Any], is_quick: bool = False) -> Any:
+        """Jobs run one at a time, in order. A quick one would cost less than the thread switch."""
+        if is_quick and (self._last_job is None or self._last_job.done()):
+            self._last_job = None
+            return job()
+
         def with_settings() -> Any:
             with coordinator_settings(held.terms):
                 return job()
 
-        return asyncio.get_running_loop().run_in_executor(self._thread, with_settings)
+        self._last_job = self._thread.submit(with_settings)
+        return await asyncio.shield(asyncio.wrap_future(self._last_job))

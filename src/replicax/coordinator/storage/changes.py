@@ -19,7 +19,11 @@ class Change:
     `rounds` of `exchange`, and each sees what all servers said in the rounds before it.
     """
 
-    rounds = 0
+    is_quick = False
+    """Whether it takes no longer than it took to arrive."""
+
+    def rounds(self, store: ShardStore) -> int:
+        return 0
 
     def exchange(self, store: ShardStore, number: int, heard: Messages) -> Messages:
         return {}
@@ -31,6 +35,8 @@ class Change:
 @dataclasses.dataclass
 class Assignment(Change):
     """`assign`, `assign_add` or `assign_sub` on the shards that one server holds."""
+
+    is_quick = True
 
     method: str
     operands: dict[Key, np.ndarray]

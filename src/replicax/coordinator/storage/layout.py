@@ -34,3 +34,16 @@ class Layout(NamedTuple):
 
     def join(self, pieces: list[np.ndarray]) -> np.ndarray:
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, self.axis)
+
+
+class Leaf(NamedTuple):
+    """One array as it is stored: a random key is stored as its bits."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    layout: Layout
+    copies: tuple[int, ...] = ()
+    """Further servers that hold all of it, as they do an optimizer's step count."""
+
+    def holders(self, shard: int) -> tuple[int, ...]:
+        return (self.layout.servers[shard], *self.copies)

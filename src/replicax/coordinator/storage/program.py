@@ -34,7 +34,7 @@ class Program:
         return self._run(server, number, self._sent[server, number], inputs, heard)
 
     def finish(self, server: int, inputs: Inputs, heard: Messages) -> dict[Any, np.ndarray]:
-        return self._run(server, None, self._outputs[server], inputs, heard)
+        return self._run(server, None, self._outputs.get(server, {}), inputs, heard)
 
     def _schedule(self) -> int:
         users: dict[Node, set[int]] = collections.defaultdict(set)

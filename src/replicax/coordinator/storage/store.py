@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_NO_VALUE = (
-    "A Variable was made from shapes alone and has no value yet. Assign one, or restore it from a "
-    "checkpoint."
-)
+
+class NoValueError(RuntimeError):
+    def __str__(self) -> str:
+        return (
+            "A Variable was made from shapes alone and has no value yet. Assign one, or restore it "
+            "from a checkpoint."
+        )
 
 
 class Key(NamedTuple):
@@ -38,7 +41,7 @@ class ShardStore:
         try:
             return self._arrays[key.owner][key]
         except KeyError:
-            raise RuntimeError(_NO_VALUE) from None
+            raise NoValueError from None
 
     def read(self, key: Key, index: Any = None) -> np.ndarray:
         """The shard, or the part that a NumPy index selects, as it is now and will stay."""
@@ -70,7 +73,7 @@ class ShardStore:
     def snapshot(self, owner: int, original: int) -> None:
         """Gives `owner` the shards that `original` has now. One is copied only if it changes."""
         if original not in self._arrays:
-            raise RuntimeError(_NO_VALUE)
+            raise NoValueError
         for key in self._arrays[original]:
             self.put(key._replace(owner=owner), self.read(key))
 

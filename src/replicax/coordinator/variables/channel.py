@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,9 +15,21 @@ from replicax.coordinator.servers import Servers
 from replicax.coordinator.storage.changes import Write
 from replicax.coordinator.variables.host_call import Type, host_call
 from replicax.coordinator.variables.mirror import Mirror
-from replicax.core import jax_compat
 from replicax.core.context import current
 from replicax.core.mesh import ReplicaMesh
+
+
+@dataclasses.dataclass(eq=False)
+class WriteCallback:
+    """One write in a program."""
+
+    channel: Channel
+    build: Callable[..., Write]
+    touches: set[int]
+
+    def __call__(self, *operands: np.ndarray) -> Sequence[Any]:
+        self.channel.hold(self, list(map(np.array, operands)))  # XLA reuses its buffers.
+        return ()
 
 
 class Channel:
@@ -56,27 +69,23 @@ class Channel:
             self.servers.write([build(*map(np.asarray, args))])
             return
 
-        def callback(*arrays: np.ndarray) -> Sequence[Any]:
-            with self._keeping_error():
-                if self._error is None:
-                    if self._touched & touches:
-                        self._flush()
-                    self._held.append(build(*map(np.array, arrays)))
-                    self._touched |= touches
-            return ()
-
         current.frame.read(self._marker)
-        host_call(callback, jax.lax.stop_gradient(list(args)), [])
+        host_call(WriteCallback(self, build, touches), jax.lax.stop_gradient(list(args)), [])
+
+    def hold(self, write: WriteCallback, operands: Sequence[np.ndarray]) -> None:
+        with self._keeping_error():
+            if self._error is None:
+                if self._touched & write.touches:
+                    self._flush()
+                self._held.append(write.build(*operands))
+                self._touched |= write.touches
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Wraps one run of a program. When it ends, the program's writes have been applied."""
         with self._lock:
             try:
-                try:
-                    yield
-                finally:
-                    jax_compat.wait_for_callbacks()
+                yield
                 if self._error is not None:
                     raise self._error
                 self._flush()

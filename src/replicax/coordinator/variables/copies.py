@@ -14,8 +14,9 @@ import numpy as np
 from replicax.coordinator.servers import Servers
 from replicax.coordinator.shipping import Pickled
 from replicax.coordinator.storage.changes import Adoption, BlockAssignment, Write
+from replicax.coordinator.storage.layout import Leaf
 from replicax.coordinator.storage.store import Key
-from replicax.coordinator.variables.remote_arrays import Leaf, RemoteArrays, overlaps
+from replicax.coordinator.variables.remote_arrays import RemoteArrays, overlaps
 
 if TYPE_CHECKING:
     from replicax.coordinator.engine.session import Session

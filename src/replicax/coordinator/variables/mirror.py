@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from replicax.coordinator.variables.last_writes import LastWrites
 from replicax.coordinator.variables.remote_arrays import RemoteArrays, pull
-from replicax.core import arrays, jax_compat, jaxprs
-from replicax.core.mesh import outside_user_mesh
-from replicax.tracing.program import Program
+from replicax.core import arrays, jax_compat
+from replicax.core.mesh import ReplicaMesh, outside_user_mesh
+from replicax.tracing.arguments import Arguments
+from replicax.tracing.program import Body, Program
+from replicax.tracing.trace import Trace
 from replicax.variables.cell import Cell
 from replicax.variables.layout import Layout
 
 if TYPE_CHECKING:
-    from replicax.coordinator.variables.channel import Channel
+    from replicax.coordinator.variables.channel import Channel, WriteCallback
 
 
 def to_bits(x: Any) -> Any:
@@ -30,16 +36,33 @@ def from_bits(bits: Any, dtype: Any) -> Any:
     return jax.random.wrap_key_data(bits, dtype=dtype) if arrays.is_key(dtype) else bits
 
 
+class _Plan(NamedTuple):
+    program: Program
+    inbox: Cell
+    """Where `program` finds the arrays that were pulled."""
+    pulls: list[tuple[RemoteArrays, int]]
+    pushes: list[tuple[WriteCallback, slice]]
+    """The last writes, and where their operands are among the program's results."""
+
+
 class ServerProgram(Program):
-    """Pulls, in one request, the arrays that the program uses, and runs it.
+    """Pulls, in one request, the arrays that the program uses, runs it, and pushes its writes.
 
     A trace reads and writes a `Mirror` like any Cell, and sends each write to the servers besides.
     So the Mirror's last value is not needed, and without it most of the work on Mirrors is dead
     code: a table that is only looked up and updated is never pulled.
     """
 
-    def __init__(self, name: str, body: Any, trace: Any, *rest: Any) -> None:
-        super().__init__(name, body, trace, *rest)
+    def __init__(
+        self,
+        name: str,
+        body: Body,
+        trace: Trace,
+        wrappers: Sequence[Any],
+        arguments: Arguments,
+        replicas: ReplicaMesh,
+    ) -> None:
+        super().__init__(name, body, trace, wrappers, arguments, replicas)
         self._mirrors = [cell for cell in trace.cells if isinstance(cell, Mirror)]
         self._channel = self._mirrors[0].channel
         if any(mirror.channel is not self._channel for mirror in self._mirrors):
@@ -47,17 +70,18 @@ class ServerProgram(Program):
                 "This `rx.function` uses Variables of two ParameterServerStrategies. Give each "
                 "strategy a function of its own."
             )
-        self._recipe = name, body, trace, rest
+        without_data = copy.copy(arguments)
+        without_data.arrays, without_data.leaves = self.argument_types, []
+        self._recipe = name, body, trace, list(wrappers), without_data
 
     @functools.cached_property
-    def _pruned(self) -> tuple[Program, Cell, list[tuple[RemoteArrays, int]]]:
-        """A plain Program, the Cell in which it finds the pulled arrays, and which these are."""
-        name, body, trace, rest = self._recipe
+    def _plan(self) -> _Plan:
+        name, body, trace, wrappers, arguments = self._recipe
         own = [cell for cell in trace.cells if not isinstance(cell, Mirror)]
         written = tuple(cell for cell in trace.written if not isinstance(cell, Mirror))
 
         def without_mirrors(remote: Any, local: Any, args: Any) -> Any:
-            results, final = body(dict(zip(self._mirrors + own, remote + local)), args)
+            results, final = body(dict(zip([*self._mirrors, *own], remote + local)), args)
             return results, [list(final[cell]) for cell in written]
 
         types = [[self.cell_types(cell) for cell in cells] for cells in (self._mirrors, own)]
@@ -66,36 +90,45 @@ class ServerProgram(Program):
         leaves = [(mirror, i) for mirror in self._mirrors for i in range(len(mirror.layouts))]
         jaxpr, is_used = jax_compat.without_dead_code(jaxpr, optional_inputs=len(leaves))
         used = [leaf for leaf, flag in zip(leaves, is_used) if flag]
-        wanted = [(mirror.remote, i) for mirror, i in used if mirror.remote]
-        stored = [remote.leaves[i] for remote, i in wanted]
-        inbox = Cell(
-            self._mirrors[0].name, [Layout(x.shape, x.dtype) for x in stored], self.replicas
-        )
+        pulls = [(mirror.remote, i) for mirror, i in used if mirror.remote]
+        stored = [Layout(remote.leaves[i].shape, remote.leaves[i].dtype) for remote, i in pulls]
+        inbox = Cell(self._mirrors[0].name, stored, self.replicas)
+        last = LastWrites(jaxpr, self.replicas)
 
         def pruned(state: Mapping[Cell, Sequence[Any]], args: Sequence[Any]) -> Any:
             pulled = [from_bits(x, m.layouts[i].dtype) for x, (m, i) in zip(state[inbox], used)]
             local = [x for cell in own for x in state[cell]]
-            outputs = jaxprs.evaluate(jaxpr, [*pulled, *local, *map(jnp.asarray, args)])
+            outputs, operands = last.replay(*pulled, *local, *map(jnp.asarray, args))
             results, final = jax.tree.unflatten(jax.tree.structure(returned), outputs)
-            return results, dict(zip(written, final))
+            return results + jax.tree.leaves(operands), dict(zip(written, final))
 
+        ends = list(
+            itertools.accumulate((len(x.invars) for x in last.writes), initial=len(wrappers))
+        )
+        pushes = [(x.params["fn"], slice(a, b)) for x, a, b in zip(last.writes, ends, ends[1:])]
+        wrappers = wrappers + [None] * (ends[-1] - ends[0])
         plain = dataclasses.replace(trace, cells=(inbox, *own), written=written)
-        return Program(name, pruned, plain, *rest), inbox, wanted
+        program = Program(name, pruned, plain, wrappers, arguments, self.replicas)
+        return _Plan(program, inbox, pulls, pushes)
 
     def lower(self) -> jax.stages.Lowered:
-        return self._pruned[0].lower()
+        return self._plan.program.lower()
 
     @outside_user_mesh
     def _execute(self, args: list[Any]) -> list[Any]:
         if not jax_compat.is_eager():
             self._require_transformable()
-        program, inbox, wanted = self._pruned
+        program, inbox, pulls, pushes = self._plan
         with self._channel.running():
-            inbox.arrays = pull(self._channel.servers, wanted)
+            inbox.arrays = pull(self._channel.servers, pulls)
             try:
-                return program._execute(args)
+                outputs = program._execute(args)
             finally:
                 inbox.arrays = None
+                jax_compat.wait_for_callbacks()
+            for write, operands in pushes:
+                self._channel.hold(write, list(map(np.asarray, outputs[operands])))
+        return outputs[: len(self.result_kinds)]
 
 
 class Mirror(Cell):

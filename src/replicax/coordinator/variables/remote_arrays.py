@@ -12,22 +12,9 @@ import numpy as np
 
 from replicax.coordinator.servers import Read, Servers
 from replicax.coordinator.storage.changes import Assignment, Change, Write
-from replicax.coordinator.storage.layout import Layout
+from replicax.coordinator.storage.layout import Layout, Leaf
 from replicax.coordinator.storage.store import Key
 from replicax.core import arrays
-
-
-class Leaf(NamedTuple):
-    """One array as it is stored: a random key is stored as its bits."""
-
-    shape: arrays.Shape
-    dtype: np.dtype
-    layout: Layout
-    copies: tuple[int, ...] = ()
-    """Further servers that hold all of it, as they do an optimizer's step count."""
-
-    def holders(self, shard: int) -> tuple[int, ...]:
-        return (self.layout.servers[shard], *self.copies)
 
 
 class RemoteArrays(NamedTuple):

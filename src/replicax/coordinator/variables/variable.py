@@ -16,11 +16,12 @@ import numpy as np
 
 from replicax.coordinator.per_worker import Recipe
 from replicax.coordinator.shipping import Parcel, Shippable, Shipper
+from replicax.coordinator.storage.layout import Leaf
 from replicax.coordinator.storage.store import Key
 from replicax.coordinator.variables.copies import ServerCopy
 from replicax.coordinator.variables.initializers import Initializer
 from replicax.coordinator.variables.mirror import Mirror, from_bits, to_bits
-from replicax.coordinator.variables.remote_arrays import Leaf, RemoteArrays, check_rows, pull
+from replicax.coordinator.variables.remote_arrays import RemoteArrays, check_rows, pull
 from replicax.coordinator.worker_context import current_worker
 from replicax.core import arrays, jax_compat
 from replicax.core.context import current
@@ -85,6 +86,7 @@ class ServerVariable(Variable, Shippable):
             self._label = f"Variable({held})"
         remote = RemoteArrays(owner, tuple(leaves))
         self._cell = Mirror(self._label, layouts, strategy._channel, remote)
+        self._plan = lambda _: layouts
         fields = {name: getattr(self, name) for name in _SHIPPED}
         try:
             pickled = shipper.pickle(Recipe(_on_worker, fields, layouts, remote))
@@ -152,6 +154,8 @@ class ServerVariable(Variable, Shippable):
         channel, remote = self._cell.channel, self._remote
         everything = [(remote, number) for number in range(len(remote.leaves))]
         types = [(leaf.shape, leaf.dtype) for leaf in remote.leaves]
+        if not types:
+            return
         bits = channel.read(lambda: pull(channel.servers, everything), [], types)
         current.frame.write(self._cell, self._with_keys(bits))
 
