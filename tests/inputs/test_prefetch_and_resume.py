@@ -121,6 +121,7 @@ def test_going_back_and_forth_on_a_used_iterator():
     batches = iter(strategy.distribute_dataset(numbered(4)))
     states = [batches.get_state() for _ in batches]
     for index in (0, 2, 1):
+        batches.set_state(states[1])
         batches.set_state(states[index])
         assert ids(strategy, [next(batches)]) == [2 * index + 2, 2 * index + 3]
 

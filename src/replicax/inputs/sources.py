@@ -162,6 +162,7 @@ class Reader:
                 raise
         if not moved.returned:
             moved._count = count
+        moved._has_begun = True
         moved._full_rows, moved._start = place["full_rows"], copy.deepcopy(dict(place))
         return moved
 
