@@ -29,6 +29,12 @@ def is_eager() -> bool:
     return current_trace() is _EAGER_TRACE
 
 
+def array_type(shape: Sequence[int], dtype: Any, weak_type: bool = False) -> Any:
+    """An array's type on the present mesh, so that it equals the types of computed arrays."""
+    sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
+    return jax.core.ShapedArray(shape, dtype, weak_type, sharding=sharding)
+
+
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     """Splits a jaxpr, closed or not, into its equations and its constants."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())

@@ -183,6 +183,7 @@ class _Checker:
         rows = " On this uneven batch, so does anything made from `len(x)`." if self._uneven else ""
         raise ValueError(
             f"{name} is mirrored, but the value written to it{where}, or whether it is written, "
-            f"may differ between replicas.{rows} Combine it first with `ctx.all_reduce`, give the "
-            "Variable an `aggregation`, or make it synchronization='on_read'."
+            f"may differ between replicas.{rows} Combine it first with `ctx.all_reduce` (for "
+            "batch statistics, `ctx.moments`), give the Variable an `aggregation`, or make it "
+            "synchronization='on_read'."
         )

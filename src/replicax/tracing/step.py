@@ -7,6 +7,7 @@ import jax
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from replicax.core import jax_compat
 from replicax.core.arrays import Shape
 from replicax.core.context import warn
 from replicax.core.mesh import ReplicaMesh, outside_user_mesh
@@ -68,9 +69,9 @@ def _trace_step(
 
     def avals_on(replica: int) -> tuple[Any, ...]:
         return tuple(
-            jax.core.ShapedArray(kind.shapes[replica], kind.dtype)
+            jax_compat.array_type(kind.shapes[replica], kind.dtype)
             if isinstance(kind, ReplicaSpec)
-            else jax.core.ShapedArray(kind.shape, kind.dtype, kind.weak_type)
+            else jax_compat.array_type(kind.shape, kind.dtype, kind.weak_type)
             for kind in kinds
         )
 

@@ -16,7 +16,7 @@ from replicax.variables.cell import Cell
 cell_input_p = jex.Primitive("replicax_cell_input")
 cell_input_p.multiple_results = True
 cell_input_p.def_abstract_eval(
-    lambda *, cell, types: [jax.core.ShapedArray(shape, dtype) for shape, dtype in types]
+    lambda *, cell, types: [jax_compat.array_type(shape, dtype) for shape, dtype in types]
 )
 
 _read_numbers = itertools.count()
