@@ -1,5 +1,7 @@
 """Small models, plain-JAX references and shorthands that many tests share."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -53,7 +55,7 @@ def mlp_params(sizes=(5, 7, 3), seed=0):
     rng = np.random.default_rng(seed)
     return [
         {"w": rng.normal(size=(m, n)).astype("f4") / m**0.5, "b": rng.normal(size=n).astype("f4")}
-        for m, n in zip(sizes, sizes[1:])
+        for m, n in itertools.pairwise(sizes)
     ]
 
 

@@ -53,13 +53,6 @@ class Block:
 
 
 @dataclasses.dataclass(eq=False)
-class _Raveled:
-    """An array that was flattened, as for a norm. Its block keeps the shape that it had."""
-
-    block: Block
-
-
-@dataclasses.dataclass(eq=False)
 class _Term:
     """This replica's term of a sum over `ways` replicas. Many share one all-reduce this way."""
 
@@ -101,8 +94,6 @@ class _Interpreter:
         return jaxprs.evaluate(jaxpr, inputs, self._rule)
 
     def whole(self, x: Any) -> Any:
-        if isinstance(x, _Raveled):
-            return self.whole(x.block).ravel()
         if not isinstance(x, (Block, _Term)):
             return x
         if x not in self._wholes:
@@ -132,16 +123,13 @@ class _Interpreter:
 
     def _rule(self, eqn: Any, operands: list[Any]) -> Sequence[Any]:
         name = eqn.primitive.name
-        if not any(isinstance(x, (Block, _Raveled, _Term)) for x in operands):
+        if not any(isinstance(x, (Block, _Term)) for x in operands):
             return jaxprs.bind(eqn, operands)
         if (body := jaxprs.called_jaxpr(eqn)) is not None:
             return self.run(body, operands)
         if name == "add" and (term := self._add_terms(eqn, operands)) is not None:
             return [term]
         operands = [self.whole(x) if isinstance(x, _Term) else x for x in operands]
-        if (result := self._on_raveled(eqn, operands)) is not None:
-            return [result]
-        operands = [self.whole(x) if isinstance(x, _Raveled) else x for x in operands]
         first = next((x for x in operands if isinstance(x, Block)), None)
         if first is not None:
             if name == "cond":
@@ -161,22 +149,6 @@ class _Interpreter:
         ]
         return _Term(jaxprs.bind(eqn, terms)[0], group.size)
 
-    def _on_raveled(self, eqn: Any, operands: list[Any]) -> Any:
-        name, raveled = eqn.primitive.name, [x.block for x in operands if isinstance(x, _Raveled)]
-        others = [x for x in operands if not isinstance(x, _Raveled)]
-        is_alike = len({(x.split, x.array.shape) for x in raveled}) == 1
-        if not is_alike or any(isinstance(x, Block) or jnp.ndim(x) for x in others):
-            return None
-        first = raveled[0]
-        if name in ELEMENTWISE:
-            own = [x.block.array if isinstance(x, _Raveled) else x for x in operands]
-            return _Raveled(Block(jaxprs.bind(eqn, own)[0], first.split))
-        if name in ("reduce_sum", "reduce_max", "reduce_min") and eqn.params["axes"]:
-            op = _REDUCTIONS[name]
-            own = jaxprs.bind(eqn, [self.masked(first, op).ravel()])[0]
-            return self._across_blocks(op, own, first.split.ways)
-        return None
-
     def _on_blocks(self, eqn: Any, operands: list[Any], x: Block) -> Any:
         """The result without gathering, or None if there is no rule for that."""
         name, params, axis = eqn.primitive.name, eqn.params, x.split.axis
@@ -187,6 +159,8 @@ class _Interpreter:
             )
         if name in _REDUCTIONS:
             return self._reduce(eqn, x, _REDUCTIONS[name])
+        if name == "reshard":  # It concerns explicit mesh axes, and a step has none.
+            return x
         if name == "transpose":
             return x.moved(jaxprs.bind(eqn, [x.array])[0], params["permutation"].index(axis))
         if name == "broadcast_in_dim" and x.split.length > 1:
@@ -199,7 +173,6 @@ class _Interpreter:
                 if length == x.split.length and math.prod(shape[:new_axis]) == before:
                     local = arrays.with_length(shape, new_axis, x.split.block_length)
                     return x.moved(x.array.reshape(local), new_axis)
-            return _Raveled(x) if len(shape) == 1 else None
         return None
 
     def _aligned(self, x: Any, split: Split) -> Any:
@@ -214,10 +187,9 @@ class _Interpreter:
         if eqn.primitive.name in ("reduce_or", "reduce_and") and x.array.dtype != bool:
             return None
         (own,) = jaxprs.bind(eqn, [self.masked(x, op)])
-        return self._across_blocks(op, own, x.split.ways)
-
-    def _across_blocks(self, op: ReduceOp, own: Any, ways: int) -> Any:
-        return _Term(own, ways) if op is ReduceOp.SUM else self._all_reduce(op, own, ways)
+        if op is ReduceOp.SUM:
+            return _Term(own, x.split.ways)
+        return self._all_reduce(op, own, x.split.ways)
 
     def _cond(self, eqn: Any, operands: list[Any]) -> list[Any]:
         by_shape = {x.whole_shape: x.split for x in operands if isinstance(x, Block)}

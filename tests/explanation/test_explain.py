@@ -1,0 +1,99 @@
+import importlib.util
+import json
+import pathlib
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from tools import mirrored, mlp_batches, mlp_params, row_losses
+
+import replicax as rx
+from replicax.tracing.arguments import Arguments
+
+
+def trainer(strategy, params):
+    with strategy.scope():
+        w = rx.Variable(params)
+        optimizer = rx.Optimizer(optax.adam(0.1), w)
+
+    def step(batch):
+        loss = jax.grad(lambda p: rx.compute_average_loss(row_losses(p, batch)))
+        optimizer.apply_gradients(loss(w.value))
+
+    return w, step
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_reports_memory_and_collectives_and_runs_nothing(sharded):
+    partitioner = rx.FullyShardedPartitioner() if sharded else None
+    strategy, params = mirrored(4, variable_partitioner=partitioner), mlp_params((8, 16))
+    w, step = trainer(strategy, params)
+    (batch,) = strategy.distribute_dataset(mlp_batches([8], (8, 16)))
+    report, size = rx.explain(strategy, step, batch), (8 * 16 + 16) * 4
+    assert report.variable_bytes == 3 * size // (4 if sharded else 1) + 4
+    assert (report.input_bytes, report.num_replicas, report.fits) == (2 * 24 * 4, 4, None)
+    kinds = ["all-gather", "reduce-scatter"] if sharded else ["all-reduce"]
+    for kind in kinds:
+        assert sum(c.bytes for c in report.collectives if c.kind == kind) == size
+    assert report.collective_bytes == size * len(kinds)
+    assert "test_explain.py" in str(report) and "\n" not in repr(report)
+    np.testing.assert_array_equal(w.numpy()[0]["w"], params[0]["w"])
+
+
+def test_counts_loops_and_groups_and_leaves_out_what_is_unused():
+    def step(x):
+        rx.get_replica_context().all_gather(x, 0)
+        body = lambda x, _: (rx.collective_ops.all_reduce(x, 2, 1, 1), None)  # noqa: E731
+        return jax.lax.scan(body, x, length=5)[0]
+
+    (found,) = rx.explain(mirrored(4), step, jax.ShapeDtypeStruct((3,), jnp.float32)).collectives
+    assert (found.kind, found.bytes, found.count, found.replicas) == ("all-reduce", 12, 5, 2)
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match="v5e:16x16"):
+        rx.explain(mirrored(2), abs, 1.0, topology="big")
+    with pytest.raises(TypeError, match="a strategy and then the step"):
+        rx.explain(abs, 1.0)
+
+
+@pytest.mark.parametrize("partitioner", [None, rx.FullyShardedPartitioner()])
+def test_the_step_lowers_for_cuda(partitioner):
+    strategy = mirrored(8, variable_partitioner=partitioner)
+    _w, step = trainer(strategy, mlp_params())
+    (batch,) = strategy.distribute_dataset(mlp_batches([13]))
+    program = strategy._program(step, Arguments((batch,), None))
+    exported = jax.export.export(program.compiled, platforms=["cuda"])(*program.input_types())
+    assert (exported.platforms, exported.nr_devices) == (("cuda",), 8)
+    assert ("reduce_scatter" if partitioner else "all_reduce") in exported.mlir_module()
+
+
+needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs libtpu")
+
+
+@needs_libtpu
+def test_compiles_for_a_pod():
+    script = pathlib.Path(__file__).with_name("pod_script.py")
+    output = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert output.returncode == 0, output.stderr[-3000:]
+    found = json.loads(output.stdout.splitlines()[-1])
+    size = 4 * (1024 * 1024 + 1024)
+    assert found["mirrored"]["hosts"] == [256, 64]
+    assert found["mirrored"]["variables"] > size > 50 * found["sharded"]["variables"]
+    assert found["sharded"]["kinds"] == ["all-gather", "reduce-scatter"]
+    assert found["own mesh"]["replicas"] == 128
+    assert found["too large"]["fits"] is False
+    assert found["still runs"]
+
+
+@needs_libtpu
+def test_a_fully_sharded_7b_transformer_fits_a_v5e_pod():
+    script = pathlib.Path(__file__).parents[2] / "examples" / "explain_7b.py"
+    output = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert output.returncode == 0, output.stderr[-3000:]
+    assert "7.0 billion parameters" in output.stdout
+    assert "which fits in 16 GB" in output.stdout
