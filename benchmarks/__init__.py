@@ -1,0 +1,1 @@
+"""Measures replicax beside its peers. See docs/performance.md."""

@@ -1,0 +1,47 @@
+"""replicax with its default settings, in the loop that the README shows."""
+
+import json
+import os
+
+import jax
+
+import replicax as rx
+from benchmarks.contenders import Trainer
+from benchmarks.contenders.jax_model import ADAM, example_losses
+
+
+def strategy_for(job):
+    if job.platform == "cpu":
+        rx.set_cpu_device_count(job.replicas // job.processes)
+    if job.processes == 1:
+        return rx.MirroredStrategy()
+    task = {"type": "worker", "index": job.index}
+    os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": job.addresses}, "task": task})
+    return rx.MultiWorkerMirroredStrategy()
+
+
+def training_step(strategy, workload, **optimizer_options):
+    with strategy.scope():
+        params = rx.Variable(workload.weights())
+        optimizer = rx.Optimizer(ADAM, params, **optimizer_options)
+
+    def step(batch):
+        def loss_fn(p):
+            return rx.compute_average_loss(example_losses(workload, p, batch))
+
+        loss, grads = jax.value_and_grad(loss_fn)(params.value)
+        optimizer.apply_gradients(grads)
+        return loss
+
+    return step
+
+
+def replicax(workload, job):
+    strategy = strategy_for(job)
+    step = training_step(strategy, workload)
+    (batch,) = strategy.distribute_dataset([workload.batch()])
+
+    def run():
+        return strategy.reduce("sum", strategy.run(step, args=(batch,)), axis=None)
+
+    return Trainer(run, float, f"JAX {jax.__version__}")
