@@ -10,6 +10,7 @@ import hashlib
 import io
 import itertools
 import operator
+import pkgutil
 import sys
 import threading
 import types
@@ -73,7 +74,21 @@ class CodePickler(cloudpickle.Pickler):
         if isinstance(obj, types.CodeType):
             # Cloudpickle drops the file's name, which a remote traceback needs.
             return _code_in_file, (obj.co_filename, *self.dispatch_table[types.CodeType](obj))
+        if name := _sentinel_name(obj):
+            return pkgutil.resolve_name, (name,)
         return super().reducer_override(obj)
+
+
+def _sentinel_name(obj: Any) -> str | None:
+    """The name of a library's stateless marker, which code tests with `is`. Equinox has one."""
+    kind = type(obj)
+    if kind.__base__ is not object or not kind.__dictoffset__ or vars(obj):
+        return None
+    module = sys.modules.get(kind.__module__)
+    if module is None or kind.__module__ == "__main__":
+        return None
+    name = next((name for name, value in vars(module).items() if value is obj), None)
+    return f"{kind.__module__}:{name}" if name and _importable(kind.__module__) else None
 
 
 def _code_in_file(filename: str, build: Callable[..., Any], args: Any) -> types.CodeType:
