@@ -58,6 +58,13 @@ def test_each_leaf_on_its_own_and_a_prefix_of_partitioners():
     ]
 
 
+def test_stacked_layers_keep_their_first_axis_whatever_the_padding():
+    layers = {"b": np.ones((8, 5)), "gate": np.ones(8), "w": np.ones((8, 5, 5))}
+    strategy = mirrored(4, variable_partitioner=rx.FullyShardedPartitioner())
+    v = variable(strategy, {"head": np.ones((8, 5)), "layers": layers, "table": np.ones((4, 1))})
+    assert held_shapes(v) == [{(2, 5)}, {(8, 2)}, {(8,)}, {(8, 5, 2)}, {(1, 1)}]
+
+
 def test_an_initializer_runs_sharded_and_gives_the_same_values_on_any_devices():
     def make(n):
         seen = []

@@ -118,7 +118,7 @@ def plan_layout(
     replicas: ReplicaMesh | None,
     model_spec: tuple[Any, ...],
 ) -> Layout:
-    """Splits an array over the smallest divisor of the replica count that has room for its shards."""
+    """Splits an array over the smallest divisor of the replica count with room for its shards."""
     taken = [axis for axis, entry in enumerate(model_spec) if entry]
     size = replicas.size if replicas else 1
     axis, count = partitioners.choose_shards(partitioner, shape, dtype, size, taken)

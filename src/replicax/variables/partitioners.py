@@ -1,5 +1,6 @@
 """Partitioners: from an array's shape and dtype to the number of shards on each axis."""
 
+import collections
 import dataclasses
 import math
 import numbers
@@ -137,6 +138,43 @@ class FullyShardedPartitioner:
         return _counts(shape, min(range(len(shape)), key=cost), count)
 
 
+class _FullyShardedLayers(FullyShardedPartitioner):
+    """For an array whose axis 0 counts layers, and must stay whole."""
+
+    def _split(self, shape: Sequence[int], count: int, taken: Sequence[int] = ()) -> list[int]:
+        one_layer = shape[1:]
+        rest = super()._split(one_layer, count, [axis - 1 for axis in taken]) if one_layer else []
+        return [1, *rest]
+
+
+def sparing_stacked_layers(
+    chosen: Sequence[Any], paths: Sequence[tuple[Any, ...]], shapes: Sequence[arrays.Shape]
+) -> list[Any]:
+    """The partitioners of a pytree's arrays, told which of them are stacked layers.
+
+    Those are the arrays of a subtree in which all start with one length, and one is a stack of
+    matrices. No single shape shows that: a stack of biases looks like a matrix.
+    """
+    if not any(isinstance(partitioner, FullyShardedPartitioner) for partitioner in chosen):
+        return list(chosen)
+    subtrees = collections.defaultdict(list)
+    for i, path in enumerate(paths):
+        for depth in range(len(path)):
+            subtrees[path[:depth]].append(i)
+    stacked = {
+        i
+        for members in subtrees.values()
+        if len(members) > 1
+        and len({shapes[i][:1] for i in members}) == 1
+        and any(len(shapes[i]) > 2 for i in members)
+        for i in members
+    }
+    return [
+        _FullyShardedLayers() if i in stacked and isinstance(p, FullyShardedPartitioner) else p
+        for i, p in enumerate(chosen)
+    ]
+
+
 def choose_shards(
     partitioner: Any, shape: Sequence[int], dtype: Any, num_devices: int, taken: Sequence[int] = ()
 ) -> tuple[int, int]:
@@ -148,7 +186,7 @@ def choose_shards(
     else:
         counts = partitioner(tuple(shape), dtype)
     valid = hasattr(counts, "__len__") and len(counts) == len(shape)
-    if not valid or not all(isinstance(n, numbers.Integral) and n >= 1 for n in counts):
+    if not valid or not all(isinstance(n, numbers.Integral) and int(n) >= 1 for n in counts):
         raise ValueError(
             f"The partitioner gave {counts!r} for shape {tuple(shape)}. It must give one shard "
             "count of at least 1 for each axis, such as [4, 1]."

@@ -98,7 +98,7 @@ def _equal(a: Any, b: Any) -> bool:
 
 def _kind(dtype: Any) -> int:
     """Orders dtypes so that converting to a lower kind loses more than precision."""
-    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+    kinds: Any = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
     return next(i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))
 
 

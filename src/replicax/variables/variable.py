@@ -85,7 +85,9 @@ class Variable(ArrayOperators, Stateful):
         initial = InitialValue.of(initial_value, self._label, dtype, shape, seeds)
         self._check_aggregation(initial)
         self._structure = initial.structure
-        self._allocate(initial, self._partitioners(partitioner))
+        chosen, shapes = self._partitioners(partitioner), [x.shape for x in initial.leaves]
+        paths = initial.structure.paths
+        self._allocate(initial, partitioners.sparing_stacked_layers(chosen, paths, shapes))
 
     def _describe(
         self, trainable: bool | None, name: str | None, synchronization: Any, aggregation: Any
