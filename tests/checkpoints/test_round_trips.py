@@ -14,6 +14,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from tools import mirrored, variable
 
 import replicax as rx
 from replicax.training.checkpoints import array_files
@@ -21,15 +22,6 @@ from replicax.training.checkpoints import array_files
 TABLE = np.arange(30, dtype=np.float32).reshape(10, 3)
 FIXTURES = pathlib.Path(__file__).parent / "fixtures"
 Layer = collections.namedtuple("Layer", "w b")
-
-
-def mirrored(count, **options):
-    return rx.MirroredStrategy(jax.devices()[:count], **options)
-
-
-def variable(strategy, value, **options):
-    with strategy.scope():
-        return rx.Variable(value, **options)
 
 
 def save(directory, step=1, **items):

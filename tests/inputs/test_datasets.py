@@ -11,14 +11,11 @@ import optax
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from tools import mirrored
 
 import replicax as rx
 
 Pair = collections.namedtuple("Pair", "x y")
-
-
-def mirrored(count):
-    return rx.MirroredStrategy(jax.devices()[:count])
 
 
 def in_batches(rows, size):

@@ -6,15 +6,11 @@ import threading
 import traceback
 
 import grain
-import jax
 import numpy as np
 import pytest
+from tools import mirrored
 
 import replicax as rx
-
-
-def mirrored(count):
-    return rx.MirroredStrategy(jax.devices()[:count])
 
 
 def ids(strategy, batches):
@@ -71,6 +67,7 @@ def test_an_error_arrives_at_its_batch_with_its_traceback(new_threads):
             seen += ids(strategy, [batch])
     assert seen == [0, 1, 2, 3]
     assert traceback.extract_tb(caught.tb)[-1].name == "faulty_reader"
+    assert not new_threads()
 
 
 def test_leaving_a_loop_leaves_no_thread(new_threads):
@@ -82,6 +79,9 @@ def test_leaving_a_loop_leaves_no_thread(new_threads):
     with pytest.raises(ZeroDivisionError):
         for _ in dataset:
             raise ZeroDivisionError
+    assert not new_threads()
+    with pytest.raises(TypeError):
+        list(mirrored(2).distribute_dataset(["bad", *numbered(50)]))
     assert not new_threads()
     batches = iter(dataset)
     list(batches)

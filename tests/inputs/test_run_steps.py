@@ -7,15 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from tools import mirrored
 
 import replicax as rx
 
 RNG = np.random.default_rng(0)
 BATCHES = [{"x": RNG.normal(size=(n, 5)).astype("f")} for n in (6, 6, 6, 6, 2, 6, 6, 5)]
-
-
-def mirrored(count, **options):
-    return rx.MirroredStrategy(jax.devices()[:count], **options)
 
 
 def two_by_two():

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 
@@ -73,9 +73,9 @@ class DistributedIterator(Iterator[Any]):
         self._queue: Any = None
 
     def __next__(self) -> Any:
-        steps, error = self._peek(1)
+        steps, _ = self._peek(1)
         if not steps:
-            self._finish(error)
+            self._finish()
         (step,) = steps
         value = step.layout.place(step.batches) if step.value is None else step.value
         self._consume(steps)
@@ -144,8 +144,8 @@ class DistributedIterator(Iterator[Any]):
             raise ValueError(message)
         return message  # The batch size may or may not depend on the replica count.
 
-    def _peek(self, count: int) -> tuple[list[Any], BaseException | None]:
-        """Up to `count` next steps, which stay in the queue, and the error that follows them."""
+    def _peek(self, count: int) -> tuple[list[Any], bool]:
+        """Up to `count` next steps, which stay in the queue, and whether an error follows."""
         if current.frame is not None or not jax_compat.is_eager():
             _require_no_trace()
         if self._queue is None:
@@ -157,8 +157,8 @@ class DistributedIterator(Iterator[Any]):
             if step.ticket is not None:
                 self._dealer.settle(step)
             if step.layout is None:
-                return steps[:index], step.error
-        return steps, None
+                return steps[:index], step.error is not None
+        return steps, False
 
     def _consume(self, steps: Sequence[Step]) -> None:
         last, readers = self._last, len(self._readers)
@@ -168,16 +168,17 @@ class DistributedIterator(Iterator[Any]):
                     last[index % readers] = batch
         self._queue.drop(len(steps))
 
-    def _finish(self, error: BaseException | None) -> None:
+    def _finish(self) -> NoReturn:
         """Raises what is at the front of the queue: an error, or the end of the data."""
-        if error is None:
+        step = self._queue.items[0]
+        if step.error is None:
             self._stop()
             raise StopIteration
         self._queue.drop(1)
         try:
-            raise error
+            raise step.error
         finally:
-            del error  # Its traceback refers to this frame, and would keep the thread alive.
+            step.error = None  # Its traceback refers to the step, and the cycle would hold us.
 
     def _pause(self) -> None:
         """Stops the thread, and hands what it had read ahead back to the readers."""

@@ -15,8 +15,9 @@ _SECONDS_TO_STOP = 2.0
 class Prefetcher:
     """Holds the next `size` results of `produce`, up to one whose `is_last` is true.
 
-    `produce` is told whether its results are being taken one at a time. It must not raise. With a
-    size of 0 there is no thread.
+    `produce` is told whether its results are being taken one at a time. It must not raise, but
+    may set a result's `error`; then nothing more is produced until that one is dropped and more are
+    asked for. With a size of 0 there is no thread.
     """
 
     def __init__(self, produce: Callable[[bool], Any], size: int) -> None:
@@ -24,6 +25,7 @@ class Prefetcher:
         self._produce, self._size = produce, size
         self._wanted = 1
         self._is_over = False
+        self._failed: Any = None
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
 
@@ -34,8 +36,11 @@ class Prefetcher:
             if count != self._wanted:
                 self._wanted = count
                 self._changed.notify_all()
-            while len(items) < count and not self._is_over:
+            while len(items) < count and not self._is_over and not self._has_failed():
                 self._wait_for_more()
+            if self._thread is not None and self._has_failed():
+                self._thread.join()  # It has let go of the lock for the last time.
+                self._thread = None
             return list(itertools.islice(items, count))
 
     def drop(self, count: int) -> None:
@@ -51,6 +56,9 @@ class Prefetcher:
         if self._thread not in (None, threading.current_thread()):
             self._thread.join(timeout)  # type: ignore[union-attr]
 
+    def _has_failed(self) -> bool:
+        return bool(self.items) and self.items[-1] is self._failed
+
     def _wait_for_more(self) -> None:
         if not self._size:
             self._add(self._produce(False))
@@ -65,6 +73,7 @@ class Prefetcher:
     def _add(self, item: Any) -> None:
         self.items.append(item)
         self._is_over |= item.is_last
+        self._failed = None if item.error is None else item
 
     def _fill(self, enable_x64: bool) -> None:
         items, changed = self.items, self._changed
@@ -73,7 +82,9 @@ class Prefetcher:
                 item = self._produce(self._wanted == 1)
                 with changed:
                     self._add(item)
-                    if len(items) >= self._wanted or self._is_over:
+                    if len(items) >= self._wanted or self._is_over or self._failed:
                         changed.notify_all()
+                    if self._failed:
+                        return
                     while len(items) > max(self._size, self._wanted) and not self._is_over:
                         changed.wait()

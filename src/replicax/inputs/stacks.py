@@ -44,7 +44,7 @@ def take(iterator: Iterator[Any], count: int) -> Taken:
 
 
 def _take_from_host_memory(iterator: DistributedIterator, count: int) -> Taken:
-    steps, error = iterator._peek(count)
+    steps, has_error = iterator._peek(count)
     iterator._most_taken = max(iterator._most_taken, len(steps))
     room = min(count, iterator._most_taken)
 
@@ -56,9 +56,7 @@ def _take_from_host_memory(iterator: DistributedIterator, count: int) -> Taken:
 
     runs = itertools.groupby(steps, operator.attrgetter("layout"))
     stretches = [stretch(layout, list(run)) for layout, run in runs]
-    return stretches, functools.partial(
-        iterator._finish, error
-    ) if error is not None or not steps else None
+    return stretches, iterator._finish if has_error or not steps else None
 
 
 def _placed_stretch(run: Sequence[Arguments], room: int) -> Stretch:
