@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import os
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterator
+from itertools import filterfalse
 from typing import Any
 
 import jax
 
+from replicax.cluster.arguments import is_local, is_ready
+
 _COMPILE_EVENTS = "/jax/core/compile/"
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PROGRAM_FOLDERS = (f"{_PACKAGE}tracing{os.sep}", f"{_PACKAGE}collectives{os.sep}")
 _LIBRARY_FOLDERS = (
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    _PACKAGE,
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
     "<frozen",
 )
@@ -34,13 +37,13 @@ class Activity:
     def is_compiling(self) -> bool:
         return self._depths[self.driver] > 0
 
-    @contextlib.contextmanager
-    def compiling(self) -> Iterator[None]:
-        self._on_start(_COMPILE_EVENTS)
-        try:
-            yield
-        finally:
-            self._on_end(_COMPILE_EVENTS)
+    def awaits_devices(self) -> bool:
+        """Whether a program that spans the hosts has been started and has not ended."""
+        frame = sys._current_frames().get(self.driver)
+        while frame and not frame.f_code.co_filename.startswith(_PROGRAM_FOLDERS):
+            frame = frame.f_back
+        # Small programs, and those with callbacks, run on the calling thread.
+        return frame is not None or not all(map(is_ready, filterfalse(is_local, jax.live_arrays())))
 
     def where(self) -> str:
         """The innermost line of the user's own code that the driving thread is in."""

@@ -64,7 +64,7 @@ class ArgumentLog:
         """Takes out the programs whose arguments are ready, each with their fingerprints."""
         drained = []
         with self._draining:
-            while self._entries and (wait or all(map(_is_ready, self._entries[0][1]))):
+            while self._entries and (wait or all(map(is_ready, self._entries[0][1]))):
                 program, values = self._entries.popleft()
                 try:
                     forms = [v if isinstance(v, str) else fingerprint(v) for v in values]
@@ -74,5 +74,9 @@ class ArgumentLog:
         return drained
 
 
-def _is_ready(value: Any) -> bool:
-    return not hasattr(value, "is_ready") or value.is_deleted() or value.is_ready()
+def is_ready(value: Any) -> bool:
+    """False while reading `value` would wait for a device."""
+    try:
+        return not hasattr(value, "is_ready") or value.is_ready()
+    except RuntimeError:  # It has been donated, or its program has failed.
+        return True

@@ -9,7 +9,6 @@ two different programs never meet in a collective, and a steady loop sends nothi
 from __future__ import annotations
 
 import atexit
-import contextlib
 import itertools
 import os
 import threading
@@ -62,9 +61,6 @@ class ClusterHosts(Hosts):
             link.programs += 1
         link.last_program = description
         self._routine.advance(description)
-
-    def compiling(self) -> contextlib.AbstractContextManager[None]:
-        return self._link.activity.compiling()
 
     def share(self, topic: str, value: Any) -> list[Any]:
         return self.collect(self.post(topic, value), f"waits to share {topic}")

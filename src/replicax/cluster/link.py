@@ -136,12 +136,17 @@ class Link:
             self._changed.notify_all()
 
     def _report(self, before_report: Callable[[], None]) -> None:
+        last_programs, idle_reports = 0, 0
         while not self._finished.wait(_REPORT_SECONDS):
             before_report()
             with self._changed:  # A wait and the count of programs must be of one moment.
                 wait, programs = self._waits.get(self.activity.driver), self.programs
             compiling, where = self.activity.is_compiling, self.activity.where()
-            status = Status(programs, self.last_program, compiling, where, wait)
+            idle_reports = idle_reports + 1 if programs == last_programs else 0
+            last_programs = programs
+            # Asking the arrays takes time, which a loop that moves should not pay.
+            running = idle_reports > 1 and not compiling and self.activity.awaits_devices()
+            status = Status(programs, self.last_program, compiling, running, where, wait)
             self.send({"kind": "status", "status": status})
             self._unanswered += 1
             if self._unanswered == self._timeouts.silence // _REPORT_SECONDS + 2:

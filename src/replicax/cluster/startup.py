@@ -59,6 +59,10 @@ def start(resolver: ClusterResolver, timeouts: Timeouts) -> Hosts:
     hosts = connect(resolver, timeouts)
     if isinstance(hosts, ClusterHosts) and not _Job.has_devices:
         hosts.renumber(jax.process_index())
+        if jax.default_backend() == "cpu":
+            # gloo matches messages by a hash of the program, source lines and paths included, so
+            # hosts that reached one function from different lines would wait for ever.
+            jax.config.update("jax_traceback_in_locations_limit", 0)
         _Job.has_devices = True
     return hosts
 

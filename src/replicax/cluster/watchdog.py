@@ -16,6 +16,7 @@ from replicax.cluster.timeouts import NOTICE_SECONDS, Timeouts
 PROGRAMS = "programs"
 EXIT = "exit"
 FINISHED = "has finished its script"
+TRACE_CHECKSUM = ", traced as "
 
 # A background thread may yet supply what a wait lacks, so a deadlock must last this long.
 _DEADLOCK_SECONDS = 5.0
@@ -43,6 +44,7 @@ class Status(NamedTuple):
     programs: int = 0
     last_program: str = "starting"
     compiling: bool = False
+    running: bool = False  # Its devices have not finished a program.
     where: str = "start-up"
     wait: Wait | None = None
 
@@ -73,6 +75,7 @@ class Watchdog:
         self._called_silent: set[int] = set()
         self._stalls: dict[int, _Stall] = {}
         self._deadlocked_since: dict[Round, float] = {}
+        self._running = _Stall(None, now, min(NOTICE_SECONDS, timeouts.stuck / 2))
 
     def hear(self, host: int, status: Status, now: float) -> None:
         self._statuses[host], self._heard[host] = status, now
@@ -89,6 +92,7 @@ class Watchdog:
             self._divergence(waits, open_rounds, now),
             self._silence(now),
             self._stall(waits, open_rounds, now),
+            self._endless_program(now),
         )
         return [finding for finding in findings if finding]
 
@@ -153,13 +157,36 @@ class Watchdog:
             return None
         longest.next_notice *= 2
         text = self._describe_stall(waiting, waits, seconds)
-        if not patient:
-            verb = "has reached" if fatal else "ends at"
-            text += (
-                f"\nThe job {verb} its limit of {self._timeouts.stuck:g} s, which stuck_timeout= "
-                f"or REPLICAX_STUCK_TIMEOUT sets. {_ALL_HOSTS}"
-            )
-        return Finding(text, fatal, list(self._stalls))
+        return Finding(
+            text + self._describe_limit(fatal) * (not patient), fatal, list(self._stalls)
+        )
+
+    def _endless_program(self, now: float) -> Finding | None:
+        """All hosts have started the same programs, and the devices do not finish them."""
+        counts, stall = {status.programs for status in self._statuses}, self._running
+        running = [host for host, status in enumerate(self._statuses) if status.running]
+        is_stalled = running and len(counts) == 1 and not any(s.compiling for s in self._statuses)
+        if not is_stalled or stall.mark != counts:
+            stall.mark, stall.since = counts, now
+        seconds = now - stall.since
+        fatal = seconds >= self._timeouts.stuck
+        if not fatal and seconds < stall.next_notice:
+            return None
+        stall.next_notice *= 2  # For good, so that a job of long steps is told only once.
+        places = {host: f"is at {status.where}" for host, status in enumerate(self._statuses)}
+        text = (
+            f"The devices of {self._list(running)} have been waiting or working for {seconds:.0f} "
+            f"s, on this call or one before it: {_excerpt(self._statuses[0].last_program, 0)}\n"
+            f"{tabulate(self._names, places)}"
+        )
+        return Finding(text + self._describe_limit(fatal), fatal)
+
+    def _describe_limit(self, is_reached: bool) -> str:
+        return (
+            f"\nThe job {'has reached' if is_reached else 'ends at'} its limit of "
+            f"{self._timeouts.stuck:g} s, which stuck_timeout= or REPLICAX_STUCK_TIMEOUT sets. "
+            f"{_ALL_HOSTS}"
+        )
 
     def _describe_stall(self, waiting: list[int], waits: dict[int, Wait], seconds: float) -> str:
         doing = {
@@ -182,13 +209,19 @@ _ALL_HOSTS = (
     "run, reduce, gather, making a Variable, and reading a sharded or sync-on-read one. Read on "
     "every host, and let only the chief print or write."
 )
+_SAME_TRACE = (
+    "The step does not do the same on every host. Look in it for a branch, a `jax.debug.print` or "
+    "a closed-over value that depends on the host, and for a loop over a set. Make each host's own "
+    "values with `strategy.distribute_values_from_function`, and pass them in `args`."
+)
 
 
 def describe_mismatch(names: Sequence[str], doing: Mapping[int, str]) -> str:
     """The error for hosts that went different ways, with each one's version."""
+    only_traces_differ = len({text.partition(TRACE_CHECKSUM)[0] for text in doing.values()}) == 1
     return (
         "The hosts disagree on what to do next, and would be waiting for each other for ever:\n"
-        f"{tabulate(names, doing)}\n{_ALL_HOSTS}"
+        f"{tabulate(names, doing)}\n{_SAME_TRACE if only_traces_differ else _ALL_HOSTS}"
     )
 
 

@@ -1,6 +1,5 @@
 """What the processes of one job ask of each other. A one-process job asks nothing."""
 
-import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,10 +12,6 @@ class Hosts:
 
     def announce(self, description: str, shared_arguments: Sequence[Any] = ()) -> None:
         """Called just before a program that all hosts must run, with the same arguments."""
-
-    def compiling(self) -> contextlib.AbstractContextManager[None]:
-        """Wraps tracing and compiling, which may be slow without the host being stuck."""
-        return contextlib.nullcontext()
 
     def share(self, topic: str, value: Any) -> list[Any]:
         """Every host's small JSON-like `value`, in host order. Waits for all."""

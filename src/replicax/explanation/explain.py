@@ -54,8 +54,7 @@ def explain(
     else:
         pod = pods.pod_replicas(topology, strategy._replicas)
         program, device = program_on(pod, strategy, fn, args), pod.grid.flat[0]
-    with program.replicas.hosts.compiling():
-        return _report(function_name(fn), program, pods.capacity_bytes(device, topology is None))
+    return _report(function_name(fn), program, pods.capacity_bytes(device, topology is None))
 
 
 def program_on(pod: ReplicaMesh, strategy: Strategy, fn: Any, args: Sequence[Any]) -> Program:

@@ -1,12 +1,11 @@
 """Words for a traced program, by which hosts find out that they have traced different ones.
 
-Two things must agree: the operations that lead to the outputs, and the constants that reach a
-mirrored or sharded Variable. On CPUs a host's own constant, such as its index, may go anywhere
-else: into a result, a sync-on-read Variable or a collective. The compilers for accelerators take
-a constant to be the same on all hosts, so there all constants must agree.
+A program in which hosts communicate must be the same in every operation and constant: otherwise
+its collectives may never meet. In any other, a host may use a constant of its own, such as its
+index, as long as that reaches no mirrored or sharded Variable.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +13,7 @@ import numpy as np
 from jax.extend import core as jex
 
 from replicax.cluster.arguments import checksum, fingerprint
+from replicax.cluster.watchdog import TRACE_CHECKSUM
 from replicax.core import jax_compat, jaxprs, trees
 from replicax.core.markers import marker_p
 from replicax.core.mesh import ReplicaMesh
@@ -27,7 +27,6 @@ class _Origin(NamedTuple):
 
     operations: int = 0
     constants: int = 0
-    has_collective: bool = False
 
 
 def describe_call(arguments: Arguments, trace: Trace, replicas: ReplicaMesh) -> str:
@@ -46,81 +45,70 @@ def describe_call(arguments: Arguments, trace: Trace, replicas: ReplicaMesh) -> 
     remaining = iter(types)
     leaves = ["..." if i in static else next(remaining) for i in range(len(types) + len(static))]
     returned = trees.describe_tree(trace.results.tree, leaves)
-    return f"{given}, returning {returned} ({_checksums(trace, replicas)})"
+    return f"{given}, returning {returned}{TRACE_CHECKSUM}{_trace_checksum(trace, replicas):08x}"
 
 
-def _checksums(trace: Trace, replicas: ReplicaMesh) -> str:
-    on_cpu = replicas.platform == "cpu"
-    walk = _Walk(replicas.axes, own_constants_may_meet=on_cpu)
-    outputs = walk.jaxpr(trace.jaxpr, [_Origin(i) for i in range(len(trace.jaxpr.in_avals))])
+def _trace_checksum(trace: Trace, replicas: ReplicaMesh) -> int:
+    made: list[_Origin] = []
+    outputs = _walk(trace.jaxpr, [_Origin(i) for i in range(len(trace.jaxpr.in_avals))], made)
     written = trace.split_outputs(outputs)[1]
+    names = [cell.job_name for cell in written]
+    if _communicates(trace, replicas):
+        return checksum((made, outputs, names))
     shared = [
         origin
         for cell, origins in written.items()
         for layout, origin in zip(cell.layouts, origins)
         if not layout.per_replica
     ]
-    whole = _merge(outputs + walk.printed, [cell.job_name for cell in written])
-    constants = _merge(shared).constants if on_cpu else whole.constants
-    return f"operations {whole.operations:08x}, constants {constants:08x}"
+    return checksum((_merge(outputs).operations, shared, names))
 
 
-class _Walk:
-    """Follows a jaxpr from its inputs to its outputs."""
-
-    def __init__(self, axes: Sequence[str], own_constants_may_meet: bool) -> None:
-        self._axes, self._own_constants_may_meet = axes, own_constants_may_meet
-        self.printed: list[_Origin] = []  # Results of collectives that a callback keeps alive.
-
-    def jaxpr(self, closed: Any, inputs: Sequence[_Origin]) -> list[_Origin]:
-        jaxpr, consts = jax_compat.open_jaxpr(closed)
-        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(_constant, consts), *inputs]))
-
-        def read(atom: Any) -> _Origin:
-            if isinstance(atom, jex.Literal):
-                return _constant(atom.val)
-            return env.get(atom, _Origin())
-
-        for eqn in jaxpr.eqns:
-            env.update(zip(eqn.outvars, self._equation(eqn, [read(atom) for atom in eqn.invars])))
-        return [read(atom) for atom in jaxpr.outvars]
-
-    def _equation(self, eqn: Any, operands: list[_Origin]) -> list[_Origin]:
-        name = eqn.primitive.name
-        if eqn.primitive is marker_p or name == "optimization_barrier":
-            return operands
-        bodies = [(eqn.params["jaxpr"], operands)] if name == "shard_map" else None
-        if bodies := bodies or jaxprs.bodies(eqn, operands):
-            return self._nested(eqn, operands, [self.jaxpr(*body) for body in bodies])
-        shapes = [getattr(out.aval, "shape", ()) for out in eqn.outvars]
-        settings = checksum([item for item in eqn.params.items() if _is_plain(item[1])])
-        if eqn.primitive is cell_input_p:
-            origin = _merge([], eqn.params["cell"].job_name, shapes)
-        elif jaxprs.is_collective(eqn, self._axes):
-            origin = _merge(operands, name, shapes, settings)._replace(has_collective=True)
-            origin = origin._replace(constants=0) if self._own_constants_may_meet else origin
-        else:
-            origin = _merge([*operands, _Origin(constants=settings)], name, shapes)
-        if jax_compat.has_side_effects(eqn):
-            self.printed += [each for each in operands if each.has_collective]
-        return [_merge([origin], position) for position in range(len(eqn.outvars))]
-
-    def _nested(self, eqn: Any, operands: list[_Origin], results: list[Any]) -> list[_Origin]:
-        control = {"cond": operands[:1], "while": results[0]}.get(eqn.primitive.name, [])
-        results = results[1:] if eqn.primitive.name == "while" else results
-        detail = [eqn.params.get("length")]
-        if control and any(jaxprs.is_collective(e, self._axes) for e in jaxprs.with_nested(eqn)):
-            detail.append(control[0].constants)  # It decides whether the collective runs.
-        return [_merge([*control, *each], detail) for each in zip(*results)]
+def _communicates(trace: Trace, replicas: ReplicaMesh) -> bool:
+    """Whether the program has collectives, its own or those that the compiler adds."""
+    return (
+        bool(replicas.other_axes)
+        or any(layout.split for cell in trace.cells for layout in cell.layouts)
+        or any(jaxprs.is_collective(e, replicas.axes) for e in jaxprs.all_equations(trace.jaxpr))
+    )
 
 
-def _merge(origins: Iterable[_Origin], *detail: Any) -> _Origin:
-    origins = list(origins)
-    constants = [origin.constants for origin in origins if origin.constants]
+def _walk(closed: Any, inputs: Sequence[_Origin], made: list[_Origin]) -> list[_Origin]:
+    """The origins of a jaxpr's outputs. That of each operation is added to `made`."""
+    jaxpr, consts = jax_compat.open_jaxpr(closed)
+    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(_constant, consts), *inputs]))
+
+    def read(atom: Any) -> _Origin:
+        return _constant(atom.val) if isinstance(atom, jex.Literal) else env.get(atom, _Origin())
+
+    for eqn in jaxpr.eqns:
+        env.update(zip(eqn.outvars, _equation(eqn, [read(atom) for atom in eqn.invars], made)))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _equation(eqn: Any, operands: list[_Origin], made: list[_Origin]) -> list[_Origin]:
+    name = eqn.primitive.name
+    if eqn.primitive is marker_p or name == "optimization_barrier":
+        return operands
+    bodies = [(eqn.params["jaxpr"], operands)] if name == "shard_map" else None
+    if bodies := bodies or jaxprs.bodies(eqn, operands):
+        results = [_walk(body, given, made) for body, given in bodies]
+        control = {"cond": operands[:1], "while": results[0]}.get(name, [])
+        results = results[1:] if name == "while" else results
+        return [_merge([*control, *each], eqn.params.get("length")) for each in zip(*results)]
+    if eqn.primitive is cell_input_p:
+        name = eqn.params["cell"].job_name
+    settings = _Origin(constants=checksum([x for x in eqn.params.items() if _is_plain(x[1])]))
+    shapes = [getattr(out.aval, "shape", ()) for out in eqn.outvars]
+    origin = _merge([*operands, settings], name, shapes)
+    made.append(_merge([origin], str(eqn.source_info.name_stack)))
+    return [_merge([origin], position) for position in range(len(eqn.outvars))]
+
+
+def _merge(origins: Sequence[_Origin], *detail: Any) -> _Origin:
     return _Origin(
         checksum(([origin.operations for origin in origins], detail)),
-        checksum(constants) if constants else 0,
-        any(origin.has_collective for origin in origins),
+        checksum([origin.constants for origin in origins]),
     )
 
 

@@ -172,8 +172,7 @@ class Program:
             return self._run(args)
         for cell in self.written + self.read:
             cell.require_value()
-        with hosts.compiling():
-            outputs = self._run(args)
+        outputs = self._run(args)
         self._has_run = True
         return outputs
 

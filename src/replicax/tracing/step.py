@@ -44,8 +44,7 @@ def build_step(
     def trace_under_axis() -> None:
         found.append(_trace_step(fn, arguments, kinds, replicas, new_context))
 
-    with replicas.hosts.compiling():
-        jax.eval_shape(replicas.shard_map(trace_under_axis, (), None))
+    jax.eval_shape(replicas.shard_map(trace_under_axis, (), None))
     ((trace, shapes),) = found
     dtypes = [aval.dtype for aval in trace.jaxpr.out_avals]
     wrappers = [

@@ -129,8 +129,7 @@ def computed(fn: Callable[..., Sequence[Any]], cell: Cell, *args: Any) -> list[j
 
     shardings = [layout.sharding(replicas) for layout in layouts]
     replicas.hosts.announce(f"initialise {cell.job_name}")
-    with replicas.hosts.compiling():
-        results = jax.jit(initialize, out_shardings=shardings)(*args)
+    results = jax.jit(initialize, out_shardings=shardings)(*args)
     return [from_padded_view(x, layout, replicas) for x, layout in zip(results, layouts)]
 
 

@@ -1,0 +1,34 @@
+import pytest
+from host_jobs import Job, Tasks
+
+
+@pytest.fixture(scope="session")
+def two_hosts():
+    """2 processes of 2 devices each."""
+    yield (job := Job(2, 2))
+    job.close()
+
+
+@pytest.fixture(scope="session")
+def three_hosts():
+    """3 processes of 1 device each."""
+    yield (job := Job(3, 1))
+    job.close()
+
+
+@pytest.fixture(params=["two_hosts", "three_hosts"])
+def hosts(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def start_tasks(tmp_path):
+    started = []
+
+    def start(*args, **kwargs):
+        started.append(Tasks(tmp_path / str(len(started)), *args, **kwargs))
+        return started[-1]
+
+    yield start
+    for tasks in started:
+        tasks.close()
