@@ -95,6 +95,23 @@ def test_state_is_sharded_by_size(shard_state, rows, held):
     assert w.value.addressable_shards[0].data.shape == (rows, 64)
 
 
+def test_unshard_keeps_few_layers_whole_at_once():
+    strategy = mirrored(8, variable_partitioner=rx.FullyShardedPartitioner())
+    with strategy.scope():
+        w = rx.Variable([jax.ShapeDtypeStruct((128, 128), jnp.float32)] * 16)
+        optimizer = rx.Optimizer(optax.sgd(0.1), w)
+
+    def loss(layers, x):
+        for shards in layers:
+            x = jax.checkpoint(lambda x, w: jnp.tanh(x @ rx.unshard(w)))(x, shards)
+        return x.sum()
+
+    def step(x):
+        optimizer.apply_gradients(jax.grad(loss)(w.local, x))
+
+    assert rx.explain(strategy, step, np.ones((1, 128))).temporary_bytes < 8 * 128 * 128 * 4
+
+
 @pytest.mark.parametrize("scanned", [True, False])
 def test_layer_by_layer_with_a_short_batch(scanned):
     rng = np.random.default_rng(0)

@@ -10,6 +10,13 @@ from jax.extend import core as jex
 from jax.extend import source_info_util
 from jax.interpreters import partial_eval
 
+# By default XLA's CPU compiler starts all gathers at once. In JAX 0.10 it also merges those
+# that `jax.checkpoint` repeats, so that each layer stays whole until the backward pass.
+CPU_OPTIONS_FOR_LEAST_MEMORY = {
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    **({"xla_disable_hlo_passes": "cse"} if jax.__version_info__ < (0, 12) else {}),
+}
+
 
 def backend_started() -> bool:
     """Whether JAX has fixed its devices. Asking does not start it."""

@@ -30,7 +30,9 @@ def collectives_of(closed: Any, replicas: ReplicaMesh) -> tuple[Collective, ...]
             aval = max((atom.aval for atom in pair), key=lambda aval: aval.size)
             counts[kind, aval, len(groups[0]) if groups else _size(eqn, replicas), source] += calls
     found = [
-        Collective(kind, arrays.describe(x.shape, x.dtype), x.size * x.dtype.itemsize, n, size, line)
+        Collective(
+            kind, arrays.describe(x.shape, x.dtype), x.size * x.dtype.itemsize, n, size, line
+        )
         for (kind, x, size, line), n in counts.items()
     ]
     return tuple(sorted(found, key=lambda collective: -collective.bytes * collective.count))

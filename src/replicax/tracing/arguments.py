@@ -56,6 +56,7 @@ class Arguments:
         self.leaves, self.tree = jax.tree_util.tree_flatten((args, kwargs or None), _is_variable)
         found: list[Any] = []
         kinds: list[Any] = []
+        kind: Any
         for leaf in self.leaves:
             if type(leaf) is PerReplica:
                 kind, array = leaf._spec, leaf._array

@@ -107,7 +107,7 @@ class ProgramCache:
             if (alive := cache()) is not None:
                 alive._entries.pop(identity, None)
 
-        references = []
+        references: list[Any] = []
         for part in (fn.__self__, fn.__func__) if type(fn) is types.MethodType else (fn,):
             try:
                 references.append(weakref.ref(part, forget))
@@ -123,9 +123,10 @@ class ProgramCache:
         self._new_functions[code_of(fn)] += 1
         if self._new_functions[code_of(fn)] == _NEW_FUNCTIONS_BEFORE_WARNING:
             warn(
-                f"`{function_name(fn)}` has been traced and compiled {_NEW_FUNCTIONS_BEFORE_WARNING} "
-                "times, because each call passes a new function object (retracing). Define it "
-                "once, outside the loop, and pass what changes in `args`."
+                f"`{function_name(fn)}` has been traced and compiled "
+                f"{_NEW_FUNCTIONS_BEFORE_WARNING} times, because each call passes a new function "
+                "object (retracing). Define it once, outside the loop, and pass what changes in "
+                "`args`."
             )
 
     def _warn_of_new_signatures(self, fn: Any, entry: _Entry, arguments: Arguments) -> None:
@@ -141,7 +142,8 @@ class ProgramCache:
         if tree != arguments.tree:
             changes = [f"the structure was {tree} and is now {arguments.tree}"]
         warn(
-            f"`{function_name(fn)}` has been traced and compiled {_SIGNATURES_BEFORE_WARNING} times, "
-            f"for ever new shapes or static arguments (retracing): {'; '.join(changes[:3])}. Pad "
-            "the data to a few fixed shapes, and pass changing numbers as arrays."
+            f"`{function_name(fn)}` has been traced and compiled {_SIGNATURES_BEFORE_WARNING} "
+            "times, for ever new shapes or static arguments (retracing): "
+            f"{'; '.join(changes[:3])}. Pad the data to a few fixed shapes, and pass changing "
+            "numbers as arrays."
         )

@@ -68,12 +68,16 @@ class Program:
             replicas.split if isinstance(wrapper, ReplicaSpec) else replicas.replicated
             for wrapper in wrappers
         ]
-        self.compiled = jax.jit(
+        jit = functools.partial(
+            jax.jit,
             program,
             in_shardings=(*state, [x.sharding for x in self.argument_types]),
             out_shardings=(state[0], results),
             donate_argnums=0,
         )
+        self.compiled = self._nested = jit()
+        if replicas.platform == "cpu" and trace.unshards:
+            self.compiled = jit(compiler_options=jax_compat.CPU_OPTIONS_FOR_LEAST_MEMORY)
         self.line: int | None = None  # Where the function is defined, which tells lambdas apart.
         self._name = name
         self._call = describe_call(arguments, trace, replicas) if replicas.hosts.count > 1 else ""
@@ -141,7 +145,7 @@ class Program:
         frame.use(self.replicas)
         self._place(args)
         state = [[frame.read(cell) for cell in cells] for cells in (self.written, self.read)]
-        final, outputs = self.compiled(*state, args)
+        final, outputs = self._nested(*state, args)
         for cell, values in zip(self.written, final):
             frame.write(cell, values)
         return outputs

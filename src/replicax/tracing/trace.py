@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from replicax.core import arrays, jaxprs
+from replicax.core import arrays, jax_compat, jaxprs
 from replicax.core.context import entered_for_tracing
 from replicax.core.markers import marker_p
 from replicax.core.values import Mirrored, PerReplica
@@ -75,6 +75,16 @@ class Trace:
             return operands if eqn.primitive is marker_p else jaxprs.bind(eqn, operands)
 
         return self.split_outputs(jaxprs.evaluate(self.jaxpr, args, rule))
+
+    @property
+    def unshards(self) -> bool:
+        """Whether it gathers with `rx.unshard`, which is meant to keep few layers whole at once."""
+        if not any(layout.split for cell in self.cells for layout in cell.layouts):
+            return False
+        return any(
+            eqn.primitive.name == "all_gather" and jax_compat.was_made_by(eqn, "unshard")
+            for eqn in jaxprs.all_equations(self.jaxpr)
+        )
 
     @property
     def is_reusable(self) -> bool:
