@@ -7,7 +7,7 @@ import pickle
 import traceback
 from typing import NamedTuple
 
-import cloudpickle
+from replicax.core.pickling import pickle_code
 
 
 class TaskLostError(RuntimeError):
@@ -50,7 +50,7 @@ class RemoteError(NamedTuple):
         if isinstance(error, StopIteration) or not isinstance(error, Exception):
             return cls(b"", summary, note)
         try:
-            return cls(cloudpickle.dumps(error), summary, note)
+            return cls(pickle_code(error), summary, note)
         except Exception:
             return cls(b"", summary, note)
 

@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 from replicax.coordinator.errors import CannotShipError
-from replicax.coordinator.shipping import CodePickler, Parcel, Shippable, Shipper
+from replicax.coordinator.shipping import Parcel, Shippable, Shipper
+from replicax.core.pickling import CodePickler
 
 if TYPE_CHECKING:
     from replicax.coordinator.call_queue import CallQueue

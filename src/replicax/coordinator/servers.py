@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from replicax.coordinator.roster import Roster, Task
-from replicax.coordinator.shipping import pickle_code
 from replicax.coordinator.storage.changes import Write, WriteId
 from replicax.coordinator.storage.store import Key, ShardStore
+from replicax.core.pickling import pickle_code
 
 Request = tuple[Task, str, tuple[Any, ...]]
 CallScope = Callable[[], AbstractContextManager[tuple[int, collections.Counter[int]]]]

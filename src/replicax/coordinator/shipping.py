@@ -10,17 +10,14 @@ import hashlib
 import io
 import itertools
 import operator
-import pkgutil
-import sys
 import threading
 import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import cloudpickle
-
 from replicax.coordinator.errors import CannotShipError
+from replicax.core.pickling import CodePickler
 from replicax.variables.variable import Variable
 
 _RECENT_PARCELS = 64
@@ -63,42 +60,6 @@ class Shippable:
 
     def _parcel_for(self, shipper: Shipper) -> Parcel:
         raise NotImplementedError
-
-
-class CodePickler(cloudpickle.Pickler):
-    """Cloudpickle, which also sends by value the code of modules that nobody could import."""
-
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, types.FunctionType | type):
-            _send_by_value_unless_importable(getattr(obj, "__module__", None))
-        if isinstance(obj, types.CodeType):
-            # Cloudpickle drops the file's name, which a remote traceback needs.
-            return _code_in_file, (obj.co_filename, *self.dispatch_table[types.CodeType](obj))
-        if name := _sentinel_name(obj):
-            return pkgutil.resolve_name, (name,)
-        return super().reducer_override(obj)
-
-
-def _sentinel_name(obj: Any) -> str | None:
-    """The name of a library's stateless marker, which code tests with `is`. Equinox has one."""
-    kind = type(obj)
-    if kind.__base__ is not object or not kind.__dictoffset__ or vars(obj):
-        return None
-    module = sys.modules.get(kind.__module__)
-    if module is None or kind.__module__ == "__main__":
-        return None
-    name = next((name for name, value in vars(module).items() if value is obj), None)
-    return f"{kind.__module__}:{name}" if name and _importable(kind.__module__) else None
-
-
-def _code_in_file(filename: str, build: Callable[..., Any], args: Any) -> types.CodeType:
-    return build(*args).replace(co_filename=filename)
-
-
-def pickle_code(value: Any) -> bytes:
-    file = io.BytesIO()
-    CodePickler(file).dump(value)
-    return file.getvalue()
 
 
 class Shipper:
@@ -228,19 +189,3 @@ def _global_names(code: types.CodeType) -> tuple[str, ...]:
         if isinstance(constant, types.CodeType):
             names.update(_global_names(constant))
     return tuple(sorted(names))
-
-
-@functools.cache
-def _send_by_value_unless_importable(name: str | None) -> None:
-    module = sys.modules.get(name or "")
-    if name is None or name == "__main__" or not getattr(module, "__file__", None):
-        return
-    if not _importable(name):
-        cloudpickle.register_pickle_by_value(module)
-
-
-def _importable(name: str) -> bool:
-    """Whether a new process with this one's `sys.path` would find the module's package."""
-    top = name.partition(".")[0]
-    finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
-    return any(finder.find_spec(top, None) for finder in finders)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -109,6 +110,28 @@ def wait_for_callbacks() -> None:
         jax.effects_barrier()
     finally:
         runtime_tokens.clear()
+
+
+def pytree_registration(cls: type) -> Callable[[type], Any] | None:
+    """What makes a copy of `cls` the same kind of pytree in another process, if it is one."""
+    from jax._src.tree_util import _registry
+
+    if cls not in _registry:
+        return None
+    flatten, unflatten = _registry[cls]
+    known = inspect.getclosurevars(flatten).nonlocals if inspect.isfunction(flatten) else {}
+    if "meta_fields" in known:
+        data, meta = list(known["data_fields"]), list(known["meta_fields"])
+        dropped = [f for f in getattr(cls, "__dataclass_fields__", ()) if f not in data + meta]
+        register: Any = jax.tree_util.register_dataclass
+        return functools.partial(register, data_fields=data, meta_fields=meta, drop_fields=dropped)
+    return functools.partial(
+        jax.tree_util.register_pytree_node,
+        flatten_func=flatten,
+        unflatten_func=unflatten,
+        flatten_with_keys_func=known.get("flatten_with_keys")
+        or getattr(cls, "tree_flatten_with_keys", None),
+    )
 
 
 def checks_variance(axis_name: Any) -> bool:

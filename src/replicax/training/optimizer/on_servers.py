@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from replicax.coordinator.per_worker import Recipe
-from replicax.coordinator.shipping import Parcel, Shippable, Shipper, pickle_code
+from replicax.coordinator.shipping import Parcel, Shippable, Shipper
 from replicax.coordinator.storage.changes import Write
 from replicax.coordinator.storage.layout import Layout, Leaf
 from replicax.coordinator.storage.store import NoValueError
@@ -21,6 +21,7 @@ from replicax.coordinator.variables.gradients import GradientSplitter, servers_o
 from replicax.coordinator.variables.mirror import from_bits, to_bits
 from replicax.coordinator.variables.variable import ServerVariable, stored_type
 from replicax.core import arrays
+from replicax.core.pickling import pickle_code
 from replicax.training.optimizer import sparse
 from replicax.training.optimizer.optimizer import Optimizer
 from replicax.variables.embedding import IndexedSlices
