@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import numbers
 import re
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from typing import Any
 
 from replicax.cluster.address import Address, parse_address
 from replicax.cluster.cluster_def import cluster_def_class, is_cluster_def
+from replicax.core import html
 
 _MAX_INDEX = 2**31 - 1
 
@@ -102,7 +104,24 @@ class ClusterSpec:
         return hash(repr(self))
 
     def __repr__(self) -> str:
-        return f"ClusterSpec({dict(sorted(self.as_dict().items()))})"
+        jobs = (
+            f"{name!r}: {tasks if len(tasks) <= 8 else f'<{len(tasks)} tasks>'}"
+            for name, tasks in sorted(self.as_dict().items())
+        )
+        return f"ClusterSpec({{{', '.join(jobs)}}})"
+
+    def _repr_html_(self) -> str:
+        each = max(html.MOST_ROWS // max(len(self._jobs), 1), 1)
+        rows = [
+            (job, index, html.code(address))
+            for job, tasks in self._jobs.items()
+            for index, address in itertools.islice(tasks.items(), each)
+        ]
+        total = sum(map(len, self._jobs.values()))
+        summary = f"{html.counted(total, 'task')} in {html.counted(len(self._jobs), 'job')}"
+        return html.card(
+            "ClusterSpec", summary, html.table(("job", "task", "address"), rows, total)
+        )
 
 
 def parse_task_index(value: object) -> int:

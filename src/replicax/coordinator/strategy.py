@@ -18,6 +18,7 @@ from replicax.coordinator.shipping import Parcel, Shippable, Shipper
 from replicax.coordinator.variables.channel import Channel
 from replicax.coordinator.variables.remote_arrays import Placer
 from replicax.coordinator.variables.variable import ServerVariable
+from replicax.coordinator.views import strategy_html
 from replicax.coordinator.worker_context import current_worker
 from replicax.core.mesh import ReplicaMesh
 from replicax.strategies.base import Strategy
@@ -139,6 +140,10 @@ class ParameterServerStrategy(Strategy, Shippable):
     def __repr__(self) -> str:
         workers, servers = len(self._roster.workers), len(self._roster.servers)
         return f"ParameterServerStrategy(workers={workers}, ps={servers})"
+
+    def _repr_html_(self) -> str:
+        variables: list[Any] = list(self._variables.values())
+        return strategy_html(self._roster, (x for v in variables for x in v._remote.leaves))
 
 
 def _checked_roster(resolver: Any) -> Roster:

@@ -1,6 +1,7 @@
 """Values that are spread over replicas."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ from replicax.core.context import current
 from replicax.core.devices import Device
 from replicax.core.mesh import ReplicaMesh, outside_user_mesh
 from replicax.core.operators import ArrayOperators
+from replicax.core.views import per_replica_html
 
 
 class ReplicaSpec:
@@ -58,8 +60,11 @@ class ReplicaSpec:
         return ReplicaSpec.of(replicas, self.shapes, self.dtype)
 
     def __str__(self) -> str:
-        shapes = self.shapes[:1] if self.is_even else self.shapes
-        return " | ".join(arrays.describe(shape, self.dtype) for shape in shapes)
+        if self.is_even or len(self.shapes) <= 8:
+            shapes = self.shapes[:1] if self.is_even else self.shapes
+            return " | ".join(arrays.describe(shape, self.dtype) for shape in shapes)
+        runs = ((len(list(run)), shape) for shape, run in itertools.groupby(self.shapes))
+        return " | ".join(f"{n} x {arrays.describe(shape, self.dtype)}" for n, shape in runs)
 
 
 class PerReplica:
@@ -154,6 +159,9 @@ class PerReplica:
 
     def __repr__(self) -> str:
         return f"PerReplica({self._spec} on {self._spec.replicas.size} replicas)"
+
+    def _repr_html_(self) -> str | None:
+        return per_replica_html(self._array, self._spec)
 
 
 @outside_user_mesh

@@ -1,14 +1,10 @@
 """What `rx.explain` returns."""
 
 import dataclasses
+import itertools
 
-
-def format_bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} TB"
+from replicax.core import html
+from replicax.core.html import format_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,3 +96,22 @@ class Report:
     def __repr__(self) -> str:
         calls = sum(collective.count for collective in self.collectives)
         return f"Report({self.heading}; {self.verdict}; {calls} collective(s))"
+
+    def _repr_html_(self) -> str:
+        whole = max(self.total_bytes, self.capacity_bytes or 0)
+        ends = itertools.accumulate(self.memory.values())
+        memory = [
+            (name, html.bar(end - size, end, whole, width=240), format_bytes(size))
+            for (name, size), end in zip(self.memory.items(), ends)
+        ]
+        parts = [html.note(self.verdict), html.table(("memory", "", ""), memory)]
+        largest = sorted(self.collectives, key=lambda c: -c.bytes * c.count)[: html.MOST_ROWS]
+        if largest:
+            columns = ("collective", "calls", "type", "size", "from")
+            rows = [
+                (c.kind, c.count, html.code(c.type), format_bytes(c.bytes), html.code(c.source))
+                for c in largest
+            ]
+            parts.append(html.table(columns, rows, len(self.collectives)))
+        traffic = f"Collectives: {format_bytes(self.collective_bytes)} per replica and step"
+        return html.card("Report", self.heading, *parts, *map(html.note, (traffic, *self.notes)))

@@ -23,6 +23,7 @@ from replicax.strategies import merge_values, results
 from replicax.strategies.extended import StrategyExtended
 from replicax.strategies.replica_context import ReplicaContext, require_argument_list
 from replicax.strategies.steps import run_steps
+from replicax.strategies.views import strategy_html
 from replicax.tracing.arguments import Arguments
 from replicax.tracing.cache import ProgramCache
 from replicax.tracing.program import Program
@@ -307,6 +308,12 @@ class Strategy:
         count = self.num_replicas_in_sync
         where = self._replicas.platform.upper()
         return f"{type(self).__name__}({count} replica{'s' * (count != 1)} on {where})"
+
+    def _repr_html_(self) -> str | None:
+        if "_replicas" not in vars(self):  # Looking for its devices would start JAX.
+            return None
+        cells = [variable._cell for variable in list(self._variables.values())]
+        return strategy_html(type(self).__name__, self._replicas, cells, self._parameter_device)
 
     experimental_local_results = local_results
     experimental_distribute_dataset = distribute_dataset

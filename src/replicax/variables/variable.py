@@ -8,13 +8,13 @@ from typing import Any, NoReturn, Self, TypeAlias
 import jax
 import numpy as np
 
-from replicax.core import arrays, jaxprs
+from replicax.core import arrays, jax_compat, jaxprs
 from replicax.core.context import current
 from replicax.core.enums import VariableAggregation, VariableSynchronization
 from replicax.core.hosts import Hosts
 from replicax.core.mesh import ReplicaMesh
 from replicax.core.operators import ArrayOperators
-from replicax.variables import access, partitioners, rows, storage
+from replicax.variables import access, partitioners, rows, storage, views
 from replicax.variables.cell import Cell
 from replicax.variables.initial import InitialValue
 from replicax.variables.layout import Layout, plan_layout
@@ -349,12 +349,18 @@ class Variable(ArrayOperators, Stateful):
             "`variable.numpy()`, `rx.Variable(variable.value)` or an `rx.CheckpointManager`."
         )
 
+    def _placement(self) -> str:
+        return views.placement(self._cell)
+
     def __repr__(self) -> str:
-        layouts = self._cell.layouts
-        held = f"{len(layouts)} arrays"
-        if self._structure.is_single:
-            held = arrays.describe(layouts[0].shape, layouts[0].dtype)
-        return f"Variable({self._name!r}, {held})"
+        name = "" if self._name == "Variable" else f"{self._name!r}, "
+        held = views.contents(self._structure, self._cell.layouts)
+        return f"Variable({name}{held}, {self._placement()})"
+
+    def _repr_html_(self) -> str | None:
+        if not jax_compat.is_eager():
+            return None
+        return views.variable_html(self._name, self._structure, self._cell)
 
 
 def _register_as_pytree(cls: type[Variable]) -> None:

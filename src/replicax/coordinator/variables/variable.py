@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from replicax.coordinator import views
 from replicax.coordinator.per_worker import Recipe
 from replicax.coordinator.shipping import Parcel, Shippable, Shipper
 from replicax.coordinator.storage.layout import Leaf
@@ -121,6 +122,13 @@ class ServerVariable(Variable, Shippable):
     def _parcel_for(self, shipper: Shipper) -> Parcel:
         self._strategy._require_own(shipper, self._label)
         return self._parcel
+
+    def _placement(self) -> str:
+        return views.placement(self._remote.leaves)
+
+    def _repr_html_(self) -> str:
+        layouts, leaves, roster = self._cell.layouts, self._remote.leaves, self._strategy._roster
+        return views.variable_html(self._name, self._structure, layouts, leaves, roster)
 
     @property
     def sharding(self) -> Any:

@@ -1,0 +1,109 @@
+"""Says where a Variable's arrays are, in words and for notebooks."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from replicax.core import arrays, html
+from replicax.core.devices import device_name
+from replicax.core.views import devices_of, first_values, shown_replicas
+from replicax.variables.cell import Cell, state_lock
+from replicax.variables.layout import Layout
+from replicax.variables.structure import Structure
+
+
+def num_bytes(shape: arrays.Shape, dtype: Any) -> int:
+    return math.prod(shape) * dtype.itemsize
+
+
+def bytes_per_device(cell: Cell, layout: Layout) -> int:
+    """What one array takes on each device that holds it, padding included."""
+    if cell.replicas is None:
+        return num_bytes(layout.shape, layout.dtype)
+    sharding = layout.stored_sharding(cell.replicas)
+    return num_bytes(sharding.shard_shape(layout.stored_shape(cell.replicas)), layout.dtype)
+
+
+def has_value(cell: Cell) -> bool:
+    return cell.arrays is not None or cell.deferred is not None
+
+
+def contents(structure: Structure, layouts: Sequence[Layout]) -> str:
+    if structure.is_single:
+        return arrays.describe(layouts[0].shape, layouts[0].dtype)
+    size = sum(num_bytes(layout.shape, layout.dtype) for layout in layouts)
+    return f"{html.counted(len(layouts), 'array')} of {html.format_bytes(size)}"
+
+
+def placement(cell: Cell) -> str:
+    """Such as "mirrored on 4 replicas"."""
+    if cell.replicas is None:
+        return f"on {device_name(cell.home)}" if cell.home else "of no strategy"
+    kind = "mirrored"
+    if any(layout.per_replica for layout in cell.layouts):
+        kind = "sync-on-read"
+    elif any(layout.split or layout.model_spec for layout in cell.layouts):
+        kind = "sharded"
+    return f"{kind} on {html.counted(cell.replicas.size, 'replica')}"
+
+
+def path_of(structure: Structure, index: int) -> html.Html:
+    return html.code(jax.tree_util.keystr(structure.paths[index], simple=True, separator="/"))
+
+
+def index_text(axis: int, start: int, stop: int) -> html.Html:
+    return html.code(f"[{':, ' * axis}{start}:{stop}]")
+
+
+def variable_html(name: str, structure: Structure, cell: Cell) -> str:
+    """A row for each replica of a single array, or for each array of a pytree."""
+    parts = [_by_replica(cell) if structure.is_single else _by_array(structure, cell)]
+    size = html.format_bytes(sum(bytes_per_device(cell, layout) for layout in cell.layouts))
+    parts.append(html.note(f"{size} per device" + ", once it has a value" * (not has_value(cell))))
+    return html.card(name, f"{contents(structure, cell.layouts)}, {placement(cell)}", *parts)
+
+
+def _by_array(structure: Structure, cell: Cell) -> html.Html:
+    rows = []
+    for index, layout in enumerate(cell.layouts[: html.MOST_ROWS]):
+        held, split = bytes_per_device(cell, layout), layout.split
+        cuts = [f"axis {split.axis} in {split.ways}"] if split else []
+        cuts += [f"axis {i} over {name!r}" for i, name in enumerate(layout.model_spec) if name]
+        rows.append(
+            (
+                path_of(structure, index),
+                html.code(arrays.describe(layout.shape, layout.dtype)),
+                ", ".join(cuts) or "whole",
+                html.bar(0, held, num_bytes(layout.shape, layout.dtype)),
+                html.format_bytes(held),
+            )
+        )
+    return html.table(("array", "type", "split", "on each device", ""), rows, len(cell.layouts))
+
+
+def _by_replica(cell: Cell) -> html.Html:
+    (layout,), replicas = cell.layouts, cell.replicas
+    # Reading under the lock, and not through `lend`, lets the next step still donate the buffers.
+    with state_lock:
+        stored = cell.arrays[0] if cell.arrays else None
+        if replicas is None:
+            values = "" if stored is None else first_values(stored, layout.shape)
+            return html.table(("values",), [(values,)])
+        blocks = {}
+        if stored is not None and not layout.model_spec:
+            blocks = dict(zip(replicas.local_devices, replicas.local_blocks(stored)))
+        rows = []
+        for i in shown_replicas(replicas):
+            shape, part = (1,) * layout.per_replica + layout.shape, (html.bar(0, 1, 1), "all")
+            if split := layout.split:
+                own = split.rows_of(i)
+                shape = arrays.with_length(shape, split.axis, len(own))
+                part = (
+                    html.bar(own.start, own.stop, split.length),
+                    index_text(split.axis, own.start, own.stop),
+                )
+            values = first_values(blocks.get(i), shape) if blocks else ""
+            rows.append((i, devices_of(replicas, i), *part, values))
+    return html.table(("replica", "device", "holds", "", "values"), rows, replicas.size)
