@@ -127,6 +127,17 @@ def own_copy(array: Any) -> Any:
     return array
 
 
+def in_new_buffers(arrays: list[jax.Array]) -> list[jax.Array]:
+    """Copies, on the same devices. Each host copies its own parts, and may do so alone."""
+    if all(array.is_fully_addressable for array in arrays):
+        return jax.device_put(arrays, may_alias=False)
+    parts = [[shard.data for shard in array.addressable_shards] for array in arrays]
+    return [
+        jax.make_array_from_single_device_arrays(array.shape, array.sharding, copies)
+        for array, copies in zip(arrays, jax.device_put(parts, may_alias=False))
+    ]
+
+
 def outside_user_mesh(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Shields `fn` from a mesh set with `jax.set_mesh`, which would clash with the replicas'."""
 

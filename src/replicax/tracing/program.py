@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from replicax.core import jax_compat
 from replicax.core.context import current
-from replicax.core.mesh import ReplicaMesh, outside_user_mesh
+from replicax.core.mesh import ReplicaMesh, in_new_buffers, outside_user_mesh
 from replicax.core.values import Mirrored, ReplicaSpec
 from replicax.tracing.arguments import Arguments
 from replicax.tracing.digest import describe_call
@@ -208,7 +208,7 @@ class Program:
             return self.compiled(to_write, to_read, args)[1]
         for i, cell in enumerate(self.written):
             if cell.lent:
-                to_write[i] = jax.device_put(to_write[i], may_alias=False)
+                to_write[i] = in_new_buffers(to_write[i])
         done: list[Any] = []
         try:
             # With no Python code between the call and the append, Ctrl-C cannot drop the result,
