@@ -80,3 +80,19 @@ def test_long_versions_show_where_they_differ():
     text = tabulate(NAMES, {i: f"step({'x' * 5000}{v}{'y' * 5000})" for i, v in enumerate("AAB")})
     assert len(text) < 1500
     assert all(part in text for part in ("step(", "xAy", "xBy"))
+
+
+def test_a_program_that_never_ends_is_reported_and_ends_the_job():
+    found = watch(lambda now: [Status(5, "run step", running=True)] * 3, 500)
+    assert [(now, f.fatal) for now, f in found] == [
+        (20, False),
+        (40, False),
+        (80, False),
+        (100, True),
+    ]
+    assert "run step" in found[0][1].text
+
+
+def test_a_job_of_long_steps_is_told_once():
+    found = watch(lambda now: [Status(now // 30, running=True)] * 3, 500)
+    assert [finding.fatal for _, finding in found] == [False]

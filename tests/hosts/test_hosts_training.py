@@ -13,7 +13,7 @@ import pytest
 import replicax as rx
 
 RANDOM = np.random.default_rng(0)
-START = {"w": RANDOM.normal(size=(7, 5)).astype("float32"), "b": np.zeros(5, "float32")}
+START = {"w": RANDOM.normal(size=(7, 5)).astype("float32"), "b": np.zeros((1, 5), "float32")}
 ROWS = RANDOM.normal(size=(26, 7)).astype("float32")
 BATCHES = [ROWS[:12], ROWS[12:24], ROWS[24:]]  # The last leaves a replica, or a host, empty.
 

@@ -66,6 +66,17 @@ def test_variables_start_from_the_chiefs_value(two_hosts):
             np.testing.assert_allclose(got, want, rtol=1e-6)
 
 
+def test_a_value_that_one_host_holds_outlives_the_next_step(two_hosts):
+    def work(strategy):
+        with strategy.scope():
+            state = rx.Variable({"count": 1, "key": jax.random.key(0)})
+        before = state.value if jax.process_index() == 0 else None
+        strategy.run(lambda: state.assign({"count": 2, "key": jax.random.key(1)}))
+        return before and int(before["count"]), int(state.numpy()["count"])
+
+    assert two_hosts(work) == [(1, 2), (None, 2)]
+
+
 def test_sharded_and_sync_on_read_variables(hosts):
     table = np.arange(26, dtype=np.float32).reshape(13, 2)
 

@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -19,6 +19,7 @@ import jax
 _INTERRUPT = signal.SIGURG
 _SECONDS_TO_LEAVE = 10.0
 _SECONDS_FOR_OWN_ERROR = 1.0
+_SECONDS_TO_DETACH = 2.0
 
 
 class Ending:
@@ -53,10 +54,10 @@ class Ending:
         self._raised = True
         raise RuntimeError(self.text)
 
-    def leave(self, is_culprit: bool) -> None:
+    def leave(self, is_culprit: bool, has_host_gone: Callable[[], bool]) -> None:
         """At exit. Keeps the script's own status unless it would hide the failure."""
-        if not self._lost:
-            self._detached.wait()
+        while not self._lost and not self._detached.wait(_SECONDS_TO_DETACH):
+            self._lost = has_host_gone()  # Then the others would wait for it in vain.
         if self._lost or not (self._raised or is_culprit):
             _flush()
             logging.shutdown()

@@ -20,6 +20,8 @@ from replicax.cluster.watchdog import (
 )
 
 _INSPECT_SECONDS = 0.25
+# A collective may fail on one host before the death that broke it is noticed here.
+_SECONDS_FOR_CAUSE = 0.3
 
 
 class Hub:
@@ -31,6 +33,7 @@ class Hub:
         self._watchdog = Watchdog(names, timeouts, time.monotonic())
         self._open_rounds: dict[Round, dict[int, Any]] = {}
         self._arguments: dict[int, dict[int, str]] = {}
+        self._failure: tuple[float, str, int] | None = None  # When to tell it, what, and whose.
         self._over = False
 
     def serve(self) -> None:
@@ -64,7 +67,8 @@ class Hub:
         elif message["kind"] == "request":
             self._broadcast(message)
         elif message["kind"] == "failed":
-            self._end(f"{self._names[host]} failed with {message['error']}", [host])
+            text = f"{self._names[host]} failed with {message['error']}"
+            self._failure = self._failure or (time.monotonic() + _SECONDS_FOR_CAUSE, text, host)
 
     def _collect(self, host: int, key: Round, value: Any) -> None:
         values = self._open_rounds.setdefault(key, {})
@@ -94,6 +98,11 @@ class Hub:
                 self._end(describe_arguments(self._names, "a step that has just run", given), [])
 
     def _inspect(self, now: float) -> None:
+        if self._failure:
+            due, text, host = self._failure
+            if now > due:
+                self._end(text, [host])
+            return
         for finding in self._watchdog.inspect(self._open_rounds, now):
             if finding.fatal:
                 self._end(finding.text, finding.culprits)

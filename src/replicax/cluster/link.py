@@ -103,7 +103,7 @@ class Link:
             # Culprits exit first, so that a launcher reports the cause and not an effect.
             others = set() if is_culprit else set(self.ending.culprits)
             self._changed.wait_for(lambda: others <= self._gone, _SECONDS_FOR_CULPRITS)
-        self.ending.leave(is_culprit)
+        self.ending.leave(is_culprit, lambda: bool(self._gone))
 
     def _receive(self, received: Sequence[Message] | None) -> None:
         while received is not None:

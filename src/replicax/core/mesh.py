@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from replicax.core import jax_compat
-from replicax.core.arrays import describe
+from replicax.core.arrays import describe, is_key
 from replicax.core.devices import Device
 from replicax.core.hosts import Hosts
 
@@ -131,11 +131,15 @@ def in_new_buffers(arrays: list[jax.Array]) -> list[jax.Array]:
     """Copies, on the same devices. Each host copies its own parts, and may do so alone."""
     if all(array.is_fully_addressable for array in arrays):
         return jax.device_put(arrays, may_alias=False)
-    parts = [[shard.data for shard in array.addressable_shards] for array in arrays]
-    return [
-        jax.make_array_from_single_device_arrays(array.shape, array.sharding, copies)
-        for array, copies in zip(arrays, jax.device_put(parts, may_alias=False))
-    ]
+    return list(map(_copy_own_parts, arrays))
+
+
+def _copy_own_parts(array: jax.Array) -> jax.Array:
+    if is_key(array.dtype):
+        data = _copy_own_parts(jax.random.key_data(array))
+        return jax.random.wrap_key_data(data, dtype=array.dtype)
+    parts = jax.device_put([shard.data for shard in array.addressable_shards], may_alias=False)
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts)
 
 
 def outside_user_mesh(fn: Callable[..., Any]) -> Callable[..., Any]:
