@@ -4,12 +4,21 @@ import json
 import pathlib
 
 import backends
+import jax
 import pytest
 import run
 
 CASES_FOLDER = pathlib.Path(__file__).parent / "cases"
 CASES = run.load_cases(CASES_FOLDER)
 EXPECTED = json.loads((CASES_FOLDER / "expected.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def rank_promotion_as_in_tensorflow():
+    before = jax.config.jax_numpy_rank_promotion
+    jax.config.update("jax_numpy_rank_promotion", "allow")  # Cases run in threads of their own.
+    yield
+    jax.config.update("jax_numpy_rank_promotion", before)
 
 
 def test_every_recorded_answer_has_a_case():
