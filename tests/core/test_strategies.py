@@ -203,3 +203,18 @@ def test_v1_views():
         context = extended.experimental_run_steps_on_iterator(step, iterator, 3)
     assert (int(steps), int(context.last_step_outputs["sum"])) == (3, 18)
     assert local(v1, iterator.get_next()) == [[6, 6], [7, 7]]
+
+
+def test_a_value_function_may_give_keys():
+    strategy = mirrored(3)
+    keys = strategy.distribute_values_from_function(
+        lambda context: jax.random.key(context.replica_id_in_sync_group)
+    )
+    want = [int(jax.random.bits(jax.random.key(i))) for i in range(3)]
+    assert local(strategy, strategy.run(jax.random.bits, (keys,))) == want
+
+
+@pytest.mark.parametrize("use", [jnp.sum, jnp.asarray, np.mean, lambda x: jnp.ones(()) * x])
+def test_a_per_replica_used_as_an_array_points_to_reduce(use):
+    with pytest.raises(TypeError, match="strategy.reduce"):
+        use(per_replica(mirrored(2), [1.0, 2.0]))

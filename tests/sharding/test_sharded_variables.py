@@ -114,5 +114,7 @@ def test_bad_partitioners_and_misused_shards():
     with pytest.raises(ValueError, match="only one axis"):
         variable(strategy, TABLE, partitioner=lambda shape, dtype: [2, 2])
     v = variable(strategy, TABLE, partitioner=rx.FixedShardsPartitioner(2))
+    with pytest.raises(TypeError, match="whole arrays"):
+        strategy.run(lambda: v.assign(v.local))
     with pytest.raises(TypeError, match="rx.unshard"):
         strategy.run(lambda: rx.get_replica_context().all_reduce("sum", v.local))

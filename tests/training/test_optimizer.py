@@ -143,6 +143,12 @@ def test_updates_under_scan_and_cond(shard_state):
     assert_close(w.numpy(), train_plain(CLIPPED_ADAM, params, [batch] * 3))
 
 
+def test_a_list_of_variables_takes_the_tuple_that_argnums_gives():
+    variables = [rx.Variable(2.0), rx.Variable(3.0)]
+    rx.Optimizer(optax.sgd(1.0), variables).apply_gradients(jax.grad(jnp.dot, (0, 1))(*variables))
+    assert [float(v) for v in variables] == [-1, 1]
+
+
 def test_extra_arguments_reach_optax_and_must_agree():
     strategy = mirrored(2)
     w, optimizer = trainer(strategy, [1.0, 1.0], optax.polyak_sgd(10.0), shard_state=True)

@@ -225,3 +225,11 @@ def test_dropout_and_counters_on_a_short_batch():
     (x,) = strategy.distribute_dataset([ROWS[:3]])
     draws = [strategy.gather(strategy.run(step, (x,)), 0) for _ in range(2)]
     assert (len(np.unique(draws)), int(rows)) == (18, 6)
+
+
+def test_merge_call_weighs_rows_and_sums_python_numbers():
+    def merge(strategy, x, count):
+        return strategy.reduce("mean", x, 0), strategy.reduce("sum", count), strategy.gather(x, 0)
+
+    for got in on_each([[1.0, 2.0], [6.0], []], lambda ctx, x: ctx.merge_call(merge, (x, len(x)))):
+        assert [x.tolist() for x in got] == [3, 3, [1, 2, 6]]

@@ -75,7 +75,7 @@ def strongly_typed(x: Any) -> jax.Array:
 
 def pad_to(x: Any, shape: Sequence[int]) -> Any:
     """Appends zeros on each axis up to `shape`. NumPy arrays stay on the host."""
-    if tuple(x.shape) == tuple(shape):
+    if tuple(np.shape(x)) == tuple(shape):
         return x
     extra = [want - have for want, have in zip(shape, x.shape)]
     if isinstance(x, np.ndarray):

@@ -148,7 +148,8 @@ class PerReplica:
             "`strategy.gather(value, axis=0)`, or pass it to `strategy.run` in `args`."
         )
 
-    __float__ = __int__ = __bool__ = __array__ = __jax_array__ = _refuse
+    __float__ = __int__ = __bool__ = __array__ = _refuse
+    __jax_array__ = property(_refuse)  # JAX only asks whether it is there, and has its own error.
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = __rmatmul__ = (
         _refuse
     )
@@ -182,7 +183,8 @@ def per_replica_from(replicas: ReplicaMesh, values: Sequence[Any], what: str) ->
             "the same number of axes."
         )
     spec = ReplicaSpec.of(replicas, shapes, dtype)
-    padded = [arrays.pad_to(block.astype(dtype), spec.padded_shape) for block in blocks]
+    typed = (block if block.dtype == dtype else block.astype(dtype) for block in blocks)
+    padded = [arrays.pad_to(block, spec.padded_shape) for block in typed]
     if any(isinstance(block, jax.core.Tracer) for block in padded):
         return spec.wrap(jnp.stack(padded))
     return spec.wrap(replicas.stack(padded))

@@ -101,8 +101,12 @@ def _combine(
             leaves[i] = sparse(leaf)
         elif i not in distributed:
             x = jnp.asarray(arrays.as_array(leaf, f"The value given to `{caller}`"))
-            is_checked = access.in_step()
-            leaves[i] = plain(require_same(x, f"A value given to `{caller}`") if is_checked else x)
+            if not access.in_step():
+                leaves[i] = plain(x)
+            elif isinstance(leaf, arrays.NUMBER_TYPES):  # Made in the step, such as `len(x)`.
+                leaves[i] = in_step(x)
+            else:
+                leaves[i] = plain(require_same(x, f"A value given to `{caller}`"))
     if combiners:
         program = combining.together(strategy._replicas, tree, tuple(distributed), combiners)
         for i, result in zip(distributed, program([x._array for x in distributed.values()])):

@@ -11,6 +11,7 @@ from replicax.core import arrays
 from replicax.core.operators import ArrayOperators
 from replicax.core.values import PerReplica
 from replicax.variables.layout import Layout
+from replicax.variables.shard import Shard
 
 _ARRAY_LIKE = (*arrays.ARRAY_TYPES, jax.ShapeDtypeStruct, PerReplica)
 
@@ -108,6 +109,11 @@ def checked_array(value: Any, layout: Layout, what: str) -> Any:
         raise ValueError(
             f"{what} is a PerReplica, so the Variable's copies would differ. Combine it first "
             "with `strategy.reduce`, or write it inside `strategy.run`."
+        )
+    if isinstance(value, Shard):
+        raise TypeError(
+            f"{what} is a shard, but a write takes whole arrays. Compute it from `variable.value`, "
+            "or call `rx.unshard` on it."
         )
     array = arrays.as_array(value, what, canonical=False)
     has_key = arrays.is_key(array.dtype) or arrays.is_key(layout.dtype)

@@ -77,6 +77,9 @@ class Parameters:
 
     def match(self, grads: Any) -> list[Any]:
         """What `grads` has for each trained array."""
+        container = (self._tree.node_data() or [None])[0]
+        if container in (list, tuple) and type(grads) in (list, tuple):
+            grads = container(grads)  # With `argnums`, `jax.grad` gives a tuple.
         try:
             entries = self._tree.flatten_up_to(grads)
         except (ValueError, TypeError) as error:
