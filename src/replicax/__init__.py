@@ -4,6 +4,7 @@ from . import collective_ops as collective_ops
 from . import compat as compat
 from .auto import auto_strategy as auto_strategy
 from .cluster.launch import launch as launch
+from .cluster.resolvers import ClusterResolver as ClusterResolver
 from .cluster.resolvers import SimpleClusterResolver as SimpleClusterResolver
 from .cluster.resolvers import UnionResolver as UnionResolver
 from .cluster.slurm import SlurmClusterResolver as SlurmClusterResolver
@@ -26,6 +27,8 @@ from .core.values import Mirrored as Mirrored
 from .core.values import PerReplica as PerReplica
 from .core.values import ValueContext as ValueContext
 from .explanation.explain import explain as explain
+from .inputs.dataset import DistributedDataset as DistributedDataset
+from .inputs.iterator import DistributedIterator as DistributedIterator
 from .inputs.options import InputContext as InputContext
 from .inputs.options import InputOptions as InputOptions
 from .inputs.options import InputReplicationMode as InputReplicationMode
@@ -60,6 +63,7 @@ from .variables.partitioners import FixedShardsPartitioner as FixedShardsPartiti
 from .variables.partitioners import FullyShardedPartitioner as FullyShardedPartitioner
 from .variables.partitioners import MaxSizePartitioner as MaxSizePartitioner
 from .variables.partitioners import MinSizePartitioner as MinSizePartitioner
+from .variables.partitioners import Partitioner as Partitioner
 from .variables.partitioners import fixed_size_partitioner as fixed_size_partitioner
 from .variables.scopes import get_variable as get_variable
 from .variables.scopes import variable_scope as variable_scope
@@ -67,6 +71,7 @@ from .variables.shard import unshard as unshard
 from .variables.variable import Variable as Variable
 from .variables.variable import create_mirrored_variable as create_mirrored_variable
 
+experimental_get_current_worker_index = get_current_worker_index
 experimental_set_strategy = set_strategy
 
 __version__ = "0.1.0"

@@ -89,6 +89,9 @@ class Variable(ArrayOperators, Stateful):
         paths = initial.structure.paths
         self._allocate(initial, partitioners.sparing_stacked_layers(chosen, paths, shapes))
 
+    # So that `help` and notebooks show the arguments.
+    __new__.__wrapped__ = __init__  # type: ignore[attr-defined]
+
     def _describe(
         self, trainable: bool | None, name: str | None, synchronization: Any, aggregation: Any
     ) -> None:

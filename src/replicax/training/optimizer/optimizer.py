@@ -85,6 +85,9 @@ class Optimizer(Stateful):
             self._state = self._new_state(shard_state)
             self._scale = None if scale is None else Variable(scale, False, "loss scale")
 
+    # So that `help` and notebooks show the arguments.
+    __new__.__wrapped__ = __init__  # type: ignore[attr-defined]
+
     def _new_state(self, shard_state: bool | str) -> Variable:
         return self._form.new_variable(self._strategy, shard_state)
 
