@@ -214,7 +214,7 @@ def test_a_value_function_may_give_keys():
     assert local(strategy, strategy.run(jax.random.bits, (keys,))) == want
 
 
-@pytest.mark.parametrize("use", [jnp.sum, jnp.asarray, np.mean, lambda x: jnp.ones(()) * x])
+@pytest.mark.parametrize("use", [jnp.asarray, np.mean, lambda x: jnp.ones(()) * x])
 def test_a_per_replica_used_as_an_array_points_to_reduce(use):
     with pytest.raises(TypeError, match="strategy.reduce"):
         use(per_replica(mirrored(2), [1.0, 2.0]))

@@ -112,6 +112,7 @@ def test_a_step_reuses_the_buffers_of_what_it_writes():
     "step",
     [
         lambda v: v.assign(replica_id()),
+        lambda v: v.assign(jax.pure_callback(lambda: np.int32(0), np.int32(0))),
         lambda v: lax.cond(replica_id() == 0, lambda: v.assign(1).value, lambda: 0),
         lambda v: v.assign(rx.collective_ops.all_reduce(replica_id(), 2, 1, 1)),
         lambda v: v.assign(lax.fori_loop(0, replica_id(), lambda _, x: x + 1, 0)),

@@ -10,6 +10,7 @@ from tools import (
     mirrored,
     mlp_batches,
     mlp_params,
+    replica_id,
     train,
     train_plain,
 )
@@ -143,3 +144,21 @@ def test_layer_by_layer_with_a_short_batch(scanned):
     for batch in strategy.distribute_dataset(batches):
         strategy.run(step, (batch,))
     assert_close(w.numpy(), train_plain(TRANSFORMATIONS["adamw"], params, batches, losses))
+
+
+@pytest.mark.parametrize("mistake", ["condition", "replica id", "variable", "closure"])
+def test_a_sharded_update_that_would_differ_between_replicas_raises(mistake):
+    strategy, own = mirrored(4), {}
+    rates = {"replica id": replica_id, "variable": lambda: rate.value, "closure": lambda: own["id"]}
+    with strategy.scope():
+        w = rx.Variable(np.ones(8), partitioner=rx.FixedShardsPartitioner(4))
+        rate = rx.Variable(1.0, synchronization="on_read", aggregation="mean")
+        optimizer = rx.Optimizer(optax.sgd(lambda _: rates.get(mistake, float)()), w)
+
+    def step():
+        own["id"] = replica_id()
+        runs = own["id"] > 0 if mistake == "condition" else True
+        lax.cond(runs, lambda: optimizer.apply_gradients(w.local), lambda: None)
+
+    with pytest.raises(ValueError, match="differ between replicas"):
+        strategy.run(step)

@@ -23,7 +23,7 @@ from replicax.variables.frame import cell_input_p
 _SUMMED = 1 << 30  # Comes from an all-reduced sum, and from nothing that differs by replica.
 _OVERCOUNTED = 1 << 29  # Comes from differentiating an all-reduced scalar.
 _SAME_RESULT = {"psum", "pmax", "pmin", "all_gather", "psum_invariant", "all_gather_invariant"}
-_UNPREDICTABLE = {"rng_uniform"}
+_UNPREDICTABLE = {"rng_uniform", "pure_callback"}  # Each replica makes its own call.
 
 
 def check_step(

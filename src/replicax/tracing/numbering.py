@@ -277,5 +277,6 @@ class Alignment:
             None: f"the collective `{eqn.primitive.name}`",
             Note.MIRRORED_WRITE: f"a write to {eqn.params.get('detail')}",
             Note.GRADIENT: "`apply_gradients`",
+            Note.LENGTHS: f"a use of the row counts {eqn.params.get('detail')}",
         }.get(note_of(eqn), "a collective")
         return f"{what} ({jax_compat.source_line(eqn)})"

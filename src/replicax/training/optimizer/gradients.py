@@ -57,7 +57,8 @@ def summed(
     """Each sum as a whole array, as a Block where `splits` has one, or as distinct Rows."""
     group = Group.of(replicas)
     dense = [i for i, g in enumerate(gradients) if not isinstance(g, (Block, IndexedSlices))]
-    local = dict(zip(dense, mark([gradients[i] for i in dense], Note.GRADIENT)))
+    # With no dense gradient, the note still proves that all replicas get here.
+    local = dict(zip(dense, mark([gradients[i] for i in dense] or [0], Note.GRADIENT)))
     if wire_dtype is not None and group.size > 1:
         real = [i for i in dense if jnp.issubdtype(local[i].dtype, jnp.floating)]
         local.update({i: local[i].astype(wire_dtype) for i in real})

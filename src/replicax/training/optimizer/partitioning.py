@@ -12,11 +12,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import core as jex
 
 from replicax.collectives import combining, ops
 from replicax.collectives.group import Group
-from replicax.core import arrays, jaxprs
+from replicax.core import arrays, jax_compat, jaxprs
 from replicax.core.enums import ReduceOp
+from replicax.core.markers import Note, mark
 from replicax.core.mesh import ReplicaMesh
 from replicax.variables import blocks
 from replicax.variables.layout import Split
@@ -69,7 +71,9 @@ def run_on_blocks(
     """`fn(*inputs)`, for inputs that are Blocks or whole. Each result is cut as `splits` says."""
     interpreter = _Interpreter(replicas)
     if any(isinstance(x, Block) for x in inputs):
-        outputs = interpreter.run(jax.make_jaxpr(fn)(*map(whole_type, inputs)), inputs)
+        traced = jax.make_jaxpr(fn)(*map(whole_type, inputs))
+        jaxpr, closed_over = jax_compat.open_jaxpr(traced)
+        outputs = interpreter.run(jex.ClosedJaxpr(jaxpr, _same_on_all(closed_over)), inputs)
     else:
         outputs = list(fn(*inputs))
     results = []
@@ -77,6 +81,17 @@ def run_on_blocks(
         x = interpreter.cut(output, split)
         results.append(interpreter.masked(Block(x, split), ReduceOp.SUM) if split else x)
     return results
+
+
+def _same_on_all(values: Sequence[Any]) -> list[Any]:
+    """Notes on what comes from outside the function. Blocks would hide that replicas differ."""
+    message = (
+        "The Optax transformation uses a value that may differ between replicas, so their updates "
+        "would differ. Combine it first with `ctx.all_reduce`, or keep it in a mirrored Variable."
+    )
+    return [
+        mark([x], Note.MUST_BE_SAME, message)[0] if isinstance(x, jax.Array) else x for x in values
+    ]
 
 
 def whole_type(x: Any) -> jax.ShapeDtypeStruct:
@@ -124,7 +139,8 @@ class _Interpreter:
     def _rule(self, eqn: Any, operands: list[Any]) -> Sequence[Any]:
         name = eqn.primitive.name
         if not any(isinstance(x, (Block, _Term)) for x in operands):
-            return jaxprs.bind(eqn, operands)
+            results = jaxprs.bind(eqn, operands)
+            return _same_on_all(results) if eqn.effects else results
         if (body := jaxprs.called_jaxpr(eqn)) is not None:
             return self.run(body, operands)
         if name == "add" and (term := self._add_terms(eqn, operands)) is not None:
