@@ -9,6 +9,7 @@ import time
 
 import nbclient
 import nbformat
+from traitlets.config import Config
 
 FOLDER = pathlib.Path(__file__).resolve().parent
 CELL_SECONDS = 300
@@ -19,6 +20,8 @@ def execute(path):
     notebook = nbformat.read(path, as_version=4)
     with tempfile.TemporaryDirectory() as folder:
         options = {"timeout": CELL_SECONDS, "record_timing": False, "coalesce_streams": True}
+        if os.name == "posix":  # A socket file, so that no port is open.
+            options["config"] = Config(KernelManager={"transport": "ipc", "ip": f"{folder}/kernel"})
         return nbclient.execute(notebook, cwd=folder, kernel_name="python3", **options)
 
 

@@ -15,6 +15,8 @@ from replicax.core.context import current
 
 
 class Partitioner(Protocol):
+    """Gives an array's shard count on each axis, such as [4, 1]. A plain function will do."""
+
     def __call__(self, shape: Sequence[int], dtype: Any, axis: int = 0) -> list[int]: ...
 
 
