@@ -121,6 +121,8 @@ def test_workers_share_the_gpus(monkeypatch):
     monkeypatch.setattr(hardware, "usable_gpus", lambda: ["2", "3", "5", "7"])
     shares = [task.env["CUDA_VISIBLE_DEVICES"] for task in local_tasks(["x"], 2)]
     assert shares == ["2,3", "5,7"]
+    sharing = [task.env for task in local_tasks([], 5, ps=1) if task.job == "worker"]
+    assert [env["CUDA_VISIBLE_DEVICES"] for env in sharing] == ["2", "3", "5", "7", "2"]
     with pytest.raises(ValueError, match="need 6 GPUs, but 4"):
         local_tasks(["x"], 2, 3)
 

@@ -118,6 +118,22 @@ def test_2000_additions_leave_2000_under_random_kills(cluster, coordinator):
     assert spread.numpy().tolist() == [2000, 2000]
 
 
+def test_a_worker_that_is_told_to_stop_fails_no_call(cluster, coordinator, tmp_path):
+    with coordinator.strategy.scope():
+        counter = rx.Variable(0)
+
+    def add():
+        if first_time(tmp_path / "stopped"):
+            os.kill(os.getpid(), signal.SIGTERM)
+            while True:
+                counter.numpy()
+        counter.assign_add(1)
+
+    coordinator.fetch([coordinator.schedule(add) for _ in range(20)])
+    assert int(counter) == 20
+    wait_until(lambda: not all(cluster.pid("worker", i) for i in range(3)))
+
+
 def test_an_epoch_covers_the_share_of_a_worker_that_dies(coordinator, tmp_path):
     with coordinator.strategy.scope():
         total = rx.Variable(0)

@@ -95,3 +95,31 @@ def test_bad_per_worker_input(coordinator):
         coordinator.run_epoch(print, iter(dataset))
     with pytest.raises(TypeError, match="must return an iterable"):
         coordinator.run_epoch(print, dataset)
+
+
+def test_tensorflows_pattern_of_a_compiled_function_over_an_iterator(coordinator, tmp_path):
+    strategy = coordinator.strategy
+    with strategy.scope():
+        total = rx.Variable(0)
+
+    def dataset_fn(context):
+        return np.arange(8).reshape(4, 2)[context.input_pipeline_id :: context.num_input_pipelines]
+
+    def step(batch):
+        total.assign_add(batch.sum())
+        return batch
+
+    @rx.function
+    def worker_fn(iterator):
+        return strategy.run(step, args=(next(iterator),))
+
+    iterator = iter(
+        coordinator.create_per_worker_dataset(
+            lambda: strategy.distribute_datasets_from_function(lambda c: list(dataset_fn(c)))
+        )
+    )
+    seen = [on_each_worker(coordinator, worker_fn, tmp_path, iterator) for _ in range(2)]
+    assert np.ravel(seen).tolist() == list(range(8))
+    assert int(total) == 28
+    with pytest.raises(RuntimeError, match="run_epoch"):
+        coordinator.schedule(worker_fn, (iterator,)).fetch()

@@ -95,6 +95,27 @@ def test_a_function_is_sent_once_to_each_worker(coordinator, tmp_path):
     assert len(tally.path.read_text()) <= 2
 
 
+def test_a_step_of_any_kind_among_the_arguments_is_compiled_once(alone, tmp_path):
+    class Model:
+        factor = 2
+
+        def __call__(self, x, offset=0):
+            with open(tmp_path / "traces", "a") as file:
+                file.write("x")
+            return self.factor * x + offset
+
+    model = Model()
+
+    def results():
+        steps = [model, model.__call__, functools.partial(model, offset=0)]
+        return alone.fetch([alone.schedule(alone.strategy.run, (s, (1,))) for s in steps * 3])
+
+    assert results() + results() == [2] * 18
+    assert (tmp_path / "traces").read_text() == "xxx"
+    model.factor = 3
+    assert results() == [3] * 9
+
+
 def test_a_function_is_sent_again_when_a_name_that_it_uses_is_rebound(coordinator):
     rate = 1
 
@@ -168,6 +189,8 @@ def test_bad_input_raises_at_schedule_and_harms_nothing(coordinator):
         coordinator.schedule(lambda: lock)
     with pytest.raises(TypeError, match=r"args=\(x,\)"):
         coordinator.schedule(abs, np.ones(3))
+    with pytest.raises(ValueError, match="Each call would get a copy"):
+        coordinator.schedule(next, (iter([1, 2]),))
     with pytest.raises(TypeError, match="takes a function"):
         coordinator.schedule(3)
     with pytest.raises(ValueError, match=r"value.fetch\(\)"):

@@ -30,7 +30,7 @@ def local_tasks(
     counts = {"chief": 1, "worker": workers, "ps": ps} if ps else {"worker": workers}
     addresses = iter(free_addresses(sum(counts.values())))
     cluster = {job: [next(addresses) for _ in range(count)] for job, count in counts.items()}
-    shares = _device_shares(workers, devices_per_worker)
+    shares = _device_shares(workers, devices_per_worker, may_share=bool(ps))
     tasks = []
     for job, count in counts.items():
         for index in range(count):
@@ -41,7 +41,7 @@ def local_tasks(
     return tasks
 
 
-def _device_shares(workers: int, each: int | None) -> list[dict[str, str]]:
+def _device_shares(workers: int, each: int | None, may_share: bool) -> list[dict[str, str]]:
     """The environment variables that give each worker its own devices."""
     on_cpu = "or set JAX_PLATFORMS=cpu to try the job on CPU devices"
     if workers > 1 and hardware.uses_tpu():
@@ -52,6 +52,10 @@ def _device_shares(workers: int, each: int | None) -> list[dict[str, str]]:
     gpus = hardware.usable_gpus()
     if not gpus:
         return [{"JAX_NUM_CPU_DEVICES": str(each)} if each else {}] * workers
+    if may_share and not each:
+        # A worker of parameter servers uses one GPU and joins no collective, so it can share.
+        on_demand = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        return [{hardware.gpu_variable(): gpus[i % len(gpus)], **on_demand} for i in range(workers)]
     each = each or max(len(gpus) // workers, 1)
     if each * workers > len(gpus):
         raise ValueError(

@@ -156,7 +156,7 @@ class ClusterCoordinator:
         if args or kwargs:
             with _pickling("An argument"):
                 value = (tuple(args or ()), dict(kwargs or {}))
-                arguments = shipper.pickle(value, share_functions=True)
+                arguments = shipper.pickle(value, is_argument=True)
         nbytes = len(arguments.data) + function.unaccounted_bytes()
         if len(arguments.data) > _LARGE_ARGUMENT_BYTES:
             # Dask copies a task's arguments several times, and warns of large ones.

@@ -73,6 +73,8 @@ class Runner:
                     if sum(seconds) > BATCH_SECONDS or nbytes > BATCH_BYTES:
                         break
         except BaseException as error:
+            if self._closed:  # This task is stopping, which is not the call's fault.
+                return Report(results, seconds)
             self._cancelled.append(batch.group)
             return Report(results, seconds, RemoteError.capture(error, self._task))
         finally:

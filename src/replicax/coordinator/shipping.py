@@ -21,7 +21,7 @@ from replicax.core.pickling import CodePickler
 from replicax.variables.variable import Variable
 
 _RECENT_PARCELS = 64
-_RECENT_PARCEL_BYTES = 1 << 20
+_RECENT_BYTES = 16 << 20
 
 claimer: contextvars.ContextVar[Callable[[int], Any]] = contextvars.ContextVar("claimer")
 """Turns a token into its object. Set by whoever unpickles."""
@@ -75,14 +75,14 @@ class Shipper:
         self._functions = weakref.WeakKeyDictionary()
         self._by_content: weakref.WeakValueDictionary[bytes, Parcel] = weakref.WeakValueDictionary()
         # Keeps the compiled step of a lambda that is written anew, but the same, for each call.
-        self._recent: dict[bytes, Parcel] = {}
+        self._recent: dict[bytes, tuple[Parcel, int]] = {}
 
     def new_token(self) -> int:
         return next(self._tokens)
 
-    def pickle(self, value: Any, *, share_functions: bool = False) -> Pickled:
+    def pickle(self, value: Any, *, is_argument: bool = False) -> Pickled:
         file = io.BytesIO()
-        pickler = _ParcelPickler(file, self, share_functions)
+        pickler = _ParcelPickler(file, self, is_argument)
         pickler.dump(value)
         return Pickled(file.getvalue(), pickler.needs)
 
@@ -102,16 +102,23 @@ class Shipper:
                     return parcel
             except (KeyError, TypeError):
                 pass
-            pickled = self.pickle(fn)
+            parcel = self.by_content(fn)
+            if type(holder).__hash__ is object.__hash__ and type(holder).__weakrefoffset__:
+                self._functions[holder] = (bindings, parcel)
+            return parcel
+
+    def by_content(self, value: Any) -> Parcel:
+        """One parcel for all values that pickle alike."""
+        with self._lock:
+            pickled = self.pickle(value)
             digest = hashlib.sha256(pickled.data).digest()
             parcel = self._by_content.get(digest) or self.wrap(pickled)
             self._by_content[digest] = parcel
-            if len(parcel.data) <= _RECENT_PARCEL_BYTES:
-                self._recent[digest] = self._recent.pop(digest, parcel)
-                if len(self._recent) > _RECENT_PARCELS:
-                    del self._recent[next(iter(self._recent))]
-            if type(holder).__hash__ is object.__hash__ and type(holder).__weakrefoffset__:
-                self._functions[holder] = (bindings, parcel)
+            self._recent[digest] = self._recent.pop(digest, (parcel, len(pickled.data)))
+            while len(self._recent) > _RECENT_PARCELS or (
+                len(self._recent) > 1 and sum(n for _, n in self._recent.values()) > _RECENT_BYTES
+            ):
+                del self._recent[next(iter(self._recent))]
             return parcel
 
     def forget_recent(self) -> None:
@@ -121,11 +128,11 @@ class Shipper:
 
 
 class _ParcelPickler(CodePickler):
-    def __init__(self, file: io.BytesIO, shipper: Shipper, share_functions: bool) -> None:
+    def __init__(self, file: io.BytesIO, shipper: Shipper, is_argument: bool) -> None:
         super().__init__(file)
         self.needs: list[Parcel] = []
         self._shipper = shipper
-        self._share_functions = share_functions
+        self._is_argument = is_argument
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, Parcel):
@@ -139,10 +146,19 @@ class _ParcelPickler(CodePickler):
                 "its own. Make it inside `with strategy.scope():`."
             )
         reduced = super().reducer_override(obj)
-        by_value = reduced is not NotImplemented
-        if self._share_functions and by_value and isinstance(obj, types.FunctionType):
-            # A step passed as an argument must stay one object, or each call would compile it.
-            return claim, (self._shipper.function(obj),)
+        if not self._is_argument:
+            return reduced
+        if isinstance(obj, Iterator):
+            raise CannotShipError(
+                f"An argument is a {type(obj).__name__}. Each call would get a copy, and so the "
+                "same items. Pass `next(iterator)`, a list, or `iter` of the result of "
+                "`coordinator.create_per_worker_dataset`."
+            )
+        # A step that is passed as an argument must stay one object, or each call would compile it.
+        if isinstance(obj, types.FunctionType):
+            return reduced if reduced is NotImplemented else (claim, (self._shipper.function(obj),))
+        if callable(obj) and not isinstance(obj, type | types.BuiltinFunctionType):
+            return claim, (self._shipper.by_content(obj),)
         return reduced
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import weakref
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
@@ -21,6 +22,8 @@ from replicax.coordinator.variables.variable import ServerVariable
 from replicax.coordinator.views import strategy_html
 from replicax.coordinator.worker_context import current_worker
 from replicax.core.mesh import ReplicaMesh
+from replicax.inputs.dataset import DistributedDataset
+from replicax.inputs.options import InputContext, InputOptions
 from replicax.strategies.base import Strategy
 from replicax.variables.partitioners import require_partitioner
 
@@ -107,6 +110,19 @@ class ParameterServerStrategy(Strategy, Shippable):
     @property
     def _is_chief(self) -> bool:
         return self._session is not None
+
+    def distribute_datasets_from_function(
+        self,
+        dataset_fn: Callable[[InputContext], Iterable[Any]],
+        options: InputOptions | None = None,
+    ) -> DistributedDataset:
+        """Inside a per-worker dataset function, the context has one pipeline for each worker."""
+        if self._session is not None or not callable(dataset_fn):
+            return super().distribute_datasets_from_function(dataset_fn, options)
+        context = current_worker().input_context()
+        return super().distribute_datasets_from_function(lambda _: dataset_fn(context), options)
+
+    experimental_distribute_datasets_from_function = distribute_datasets_from_function
 
     def close(self) -> None:
         """Cancels what is queued and frees the Variables. The tasks stay, for the next strategy."""
