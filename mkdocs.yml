@@ -1,6 +1,7 @@
 site_name: replicax
 site_description: The tf.distribute programming model on JAX
 strict: true
+exclude_docs: "*.py*"
 validation:
   omitted_files: warn
   unrecognized_links: warn
@@ -39,7 +40,6 @@ theme:
 
 markdown_extensions:
   - md_in_html
-  - pycon  # Doctests in docstrings.
   - pymdownx.highlight
   - pymdownx.superfences
   - toc:
@@ -55,12 +55,14 @@ plugins:
           options:
             docstring_options:
               warn_missing_types: false
+            extensions: [docs/fence_doctests.py]
             filters: ["!^_", "!^experimental_"]
             heading_level: 3
             members_order: source
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_if_no_docstring: true
             show_root_full_path: false
             show_root_heading: true
             show_source: false
