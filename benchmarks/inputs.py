@@ -10,6 +10,7 @@ import itertools
 import statistics
 import sys
 import time
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -96,6 +97,7 @@ def even(strategy):
 
 def compile_time(strategy):
     """The first step on a short batch, against the first on an even one."""
+    warnings.filterwarnings("ignore", "`step` has been traced")  # Here that is the point.
     for name, rows in (("uneven", 37), ("empty replica", 1)):
         short_times, even_times = [], []
         for _ in range(3):
@@ -145,22 +147,39 @@ def memory(strategy):
 
 def steps(strategy):
     """Steps per second on one layer of width 8, with 250 steps a call against one."""
-    step, count = training(strategy, 1, 8), 5000
+    for each in (rx.MirroredStrategy(strategy.extended.worker_devices[:1]), strategy):
+        compare_loops(each, count=2000)
+
+
+def compare_loops(strategy, count):
+    step = training(strategy, 1, 8)
     dataset = strategy.distribute_dataset([batch_of(8, 8)] * count)
-    placed = [next(iter(dataset))] * count
+
+    def summed(losses):
+        for loss in losses:
+            total = strategy.reduce("sum", loss, axis=None)
+        total.block_until_ready()
 
     def together():
         batches = iter(dataset)
-        losses = [strategy.run_steps(step, batches, 250) for _ in range(count // 250)]
-        losses[-1].block_until_ready()
+        summed(strategy.run_steps(step, batches, 250) for _ in range(count // 250))
+
+    @jax.jit
+    @jax.shard_map(mesh=strategy.mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+    def only_all_reduces(x):
+        return jax.lax.fori_loop(0, count, lambda _, x: jax.lax.pmean(x, strategy.axis_name), x)
 
     times = in_turns(
         together=together,
-        loop=lambda: epoch(strategy, step, dataset),
-        placed=lambda: epoch(strategy, step, placed),
+        loop=lambda: summed(strategy.run(step, args=(batch,)) for batch in dataset),
+        bare=lambda: epoch(strategy, step, dataset),
+        floor=lambda: only_all_reduces(np.ones(8, "f")).block_until_ready(),
     )
-    report("run_steps, speed / Python loop", times["loop"], times["together"], "at least 5")
-    report("the same, the loop's batch placed once", times["placed"], times["together"], "none")
+    print(f"{count} steps on {strategy.num_replicas_in_sync} replicas:")
+    report("  Python loop / run_steps", times["loop"], times["together"], "at least 5")
+    report("  loop without reduce / run_steps", times["bare"], times["together"], "at least 5")
+    if strategy.num_replicas_in_sync > 1:
+        report("  run_steps / its all-reduces alone", times["together"], times["floor"], "near 1")
 
 
 BENCHMARKS = {

@@ -6,7 +6,7 @@ the user asks for the step their answers are there, and only a wrong guess costs
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from replicax.core import arrays
@@ -57,12 +57,12 @@ class Dealer:
         self._has_posted = False
         self.unfinished: list[Batch | None] = []  # Read for a step that an error interrupted.
 
-    def produce(self, one_at_a_time: bool) -> Step:
+    def produce(self, should_place: Callable[[], bool]) -> Step:
         """On the prefetch thread: the next step, as far as this host alone can tell."""
         step = Step()
         try:
             self._read(step)
-            if step.layout and one_at_a_time and self._options.fetch_to_device:
+            if step.layout and should_place() and self._options.fetch_to_device:
                 step.value = step.layout.place(step.batches)
             if self._asks_hosts:
                 message = [self._describe(step), None if self._has_posted else self._first(step)]

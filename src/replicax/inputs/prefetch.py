@@ -15,16 +15,16 @@ _SECONDS_TO_STOP = 2.0
 class Prefetcher:
     """Holds the next `size` results of `produce`, up to one whose `is_last` is true.
 
-    `produce` is told whether its results are being taken one at a time. It must not raise, but
-    may set a result's `error`; then nothing more is produced until that one is dropped and more are
-    asked for. With a size of 0 there is no thread.
+    `produce` gets a function that says whether to put its result on the devices. It must not raise,
+    but may set a result's `error`; then nothing more is produced until that one is dropped and more
+    are asked for. With a size of 0 there is no thread.
     """
 
-    def __init__(self, produce: Callable[[bool], Any], size: int) -> None:
+    def __init__(self, produce: Callable[[Callable[[], bool]], Any], size: int) -> None:
         self.items: collections.deque[Any] = collections.deque()
         self._produce, self._size = produce, size
         self._wanted = 1
-        self._is_over = False
+        self._is_over = self._is_awaited = False
         self._failed: Any = None
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
@@ -61,14 +61,22 @@ class Prefetcher:
 
     def _wait_for_more(self) -> None:
         if not self._size:
-            self._add(self._produce(False))
+            self._add(self._produce(lambda: False))
         elif self._thread is None:
             args = (jax.config.jax_enable_x64,)  # type: ignore[attr-defined]
             thread = threading.Thread(None, self._fill, "replicax-prefetch", args, daemon=True)
             thread.start()
             self._thread = thread
         else:
-            self._changed.wait()
+            self._is_awaited = True
+            try:
+                self._changed.wait()
+            finally:
+                self._is_awaited = False
+
+    def _should_place(self) -> bool:
+        """Not for `run_steps`, nor for a taker that is idle and can do it while we read on."""
+        return self._wanted == 1 and not self._is_awaited
 
     def _add(self, item: Any) -> None:
         self.items.append(item)
@@ -79,7 +87,7 @@ class Prefetcher:
         items, changed = self.items, self._changed
         with jax.enable_x64(enable_x64):  # As a context, the setting belongs to one thread.
             while not self._is_over:
-                item = self._produce(self._wanted == 1)
+                item = self._produce(self._should_place)
                 with changed:
                     self._add(item)
                     if len(items) >= self._wanted or self._is_over or self._failed:
