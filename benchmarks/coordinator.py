@@ -3,17 +3,20 @@
     python benchmarks/coordinator.py calls     # needs tensorflow
     python benchmarks/coordinator.py lookup
     python benchmarks/coordinator.py memory
+    python benchmarks/coordinator.py table
 
-Each cluster has 2 workers and 1 server, as processes that talk over 127.0.0.1.
+Each cluster has 2 workers and 1 server (2 for `table`), as processes that talk over 127.0.0.1.
 """
 
 import argparse
+import concurrent.futures
 import contextlib
 import json
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 
 import jax
@@ -145,25 +148,70 @@ def measure_lookup(resolver):
         a, b = in_turns([(coordinator, small[name]), (coordinator, large[name])], 200)
         ratio = statistics.median(b) / statistics.median(a)
         print(f"| {name} | {summary(a)} | {summary(b)} | {ratio:.2f} |", flush=True)
-    for name, pid in [("coordinator", os.getpid()), ("ps 0", resolver.pid("ps", 0))]:
-        print(f"{name}: {psutil.Process(pid).memory_info().rss / 1e6:,.0f} MB")
+
+
+def processes(resolver):
+    jobs = resolver.cluster_spec().as_dict()
+    pids = {f"{job} {i}": resolver.pid(job, i) for job in jobs for i in range(len(jobs[job]))}
+    return {"coordinator": psutil.Process()} | {n: psutil.Process(p) for n, p in pids.items()}
+
+
+def megabytes(watched):
+    return np.array([process.memory_info().rss / 1e6 for process in watched.values()])
+
+
+def print_row(*cells):
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def measure_memory(resolver):
     coordinator, cases = replicax_cases(resolver)
-    tasks = [("worker", 0), ("worker", 1), ("ps", 0)]
-    pids = {"coordinator": os.getpid(), **{f"{j} {i}": resolver.pid(j, i) for j, i in tasks}}
-    print(f"| MB after | {' | '.join(pids)} |\n|---|---|---|---|---|")
+    watched = processes(resolver)
+    print_row("MB after", *watched)
     for done in range(10_000, 50_001, 10_000):
         rate(coordinator, cases["scalar update"], 10_000)
-        sizes = [psutil.Process(pid).memory_info().rss / 1e6 for pid in pids.values()]
-        print(f"| {done:,} calls | {' | '.join(f'{size:.1f}' for size in sizes)} |", flush=True)
+        print_row(f"{done:,} calls", *(f"{size:.1f}" for size in megabytes(watched)))
+
+
+def measure_table(resolver):
+    """The most that each process grows while a 1,024 MB table is made, saved and restored."""
+    strategy = rx.ParameterServerStrategy(resolver, rx.FixedShardsPartitioner(2))
+    watched = processes(resolver)
+
+    def stages(rows):
+        with strategy.scope():
+            table = rx.Variable(jax.nn.initializers.uniform(), shape=(rows, 16))
+        yield "initialise"
+        with tempfile.TemporaryDirectory() as folder:
+            manager = rx.CheckpointManager(folder, {"table": table})
+            manager.save(1)
+            manager.wait()
+            yield "save"
+            manager.restore()
+            yield "restore"
+
+    list(stages(100))  # Imports and compiles.
+    print_row("Peak growth in MB", *watched)
+    before, remaining = megabytes(watched), stages(16_000_000)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        while True:
+            stage, peak = pool.submit(next, remaining, None), megabytes(watched)
+            while not concurrent.futures.wait([stage], timeout=0.01).done:
+                peak = np.maximum(peak, megabytes(watched))
+            if stage.result() is None:
+                return
+            print_row(stage.result(), *(f"{size:.0f}" for size in peak - before))
 
 
 if __name__ == "__main__":
-    measures = {"calls": measure_calls, "lookup": measure_lookup, "memory": measure_memory}
+    measures = {
+        "calls": measure_calls,
+        "lookup": measure_lookup,
+        "memory": measure_memory,
+        "table": measure_table,
+    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("measure", choices=measures)
-    measure = measures[parser.parse_args().measure]
-    with rx.local_cluster(workers=2, ps=1) as resolver:
-        measure(resolver)
+    name = parser.parse_args().measure
+    with rx.local_cluster(workers=2, ps=2 if name == "table" else 1) as resolver:
+        measures[name](resolver)

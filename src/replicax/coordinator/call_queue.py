@@ -51,7 +51,7 @@ class CallQueue:
 
     def put(self, call: Call) -> None:
         with self._changed:
-            self._changed.wait_for(self._has_room)
+            self._wait_for(self._has_room)
             # A loop of `schedule` is not interrupted for an error that `join` will report,
             # unless it goes on for so long that it may have no `join`.
             if self._unreported and self._refused < MAX_CALLS:
@@ -68,7 +68,7 @@ class CallQueue:
 
     def join(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not self._unfinished)
+            self._wait_for(lambda: not self._unfinished)
             self._raise_any_error()
 
     def done(self) -> bool:
@@ -88,8 +88,8 @@ class CallQueue:
 
     def outcome(self, value: RemoteValue[Any]) -> bytes | Exception:
         with self._changed:
-            while value._outcome is None:
-                self._changed.wait()
+            self._wait_for(lambda: value._outcome is not None)
+            assert value._outcome is not None
             return value._outcome
 
     # The rest is for the dispatcher.
@@ -164,6 +164,11 @@ class CallQueue:
             self._unfinished.remove(call)
             self._nbytes -= call.nbytes
             _resolve(call, outcome)
+
+    def _wait_for(self, condition: Callable[[], bool]) -> None:
+        """Wakes now and then, to handle a Ctrl-C or SIGTERM that another thread has received."""
+        while not condition():
+            self._changed.wait(0.5)
 
     def _has_room(self) -> bool:
         return len(self._unfinished) < MAX_CALLS and self._nbytes < MAX_ARGUMENT_BYTES

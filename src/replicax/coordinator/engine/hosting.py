@@ -40,6 +40,9 @@ class Host:
         self.url = self._listening.result()
 
     def join(self) -> None:
+        # A signal that another thread receives is handled only when the main thread wakes.
+        while not self._thread.ended.done():
+            concurrent.futures.wait([self._thread.ended], timeout=0.2)
         self._thread.ended.result()
 
     def stop(self) -> None:
