@@ -1,29 +1,35 @@
 """Sums many arrays with few collectives."""
 
-import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from replicax.collectives import ops
 from replicax.collectives.group import Group
+from replicax.core.arrays import Shape
 from replicax.core.enums import ReduceOp
 
-# Above this size, copying an array into a bucket costs more than a collective of its own.
-SMALL_BYTES = 256 << 10
+# From this size on, copying an array into a bucket costs more than handling it on its own.
+LARGE_BYTES = 256 << 10
 # A full bucket can be on the wire while the backward pass computes the next one.
 BUCKET_BYTES = 4 << 20
 
 
-def buckets_of(values: Sequence[jax.Array]) -> list[list[int]]:
-    """Groups the indices of small arrays of one dtype, last first, as gradients become ready."""
+def bytes_of(x: Any) -> int:
+    return math.prod(x.shape) * x.dtype.itemsize
+
+
+def buckets_of(numbered: Iterable[tuple[int, Any]]) -> list[list[int]]:
+    """Groups the numbers of small arrays of one dtype, last first, as gradients become ready."""
     buckets: list[list[int]] = []
-    filling: dict[jnp.dtype, tuple[list[int], int]] = {}
-    for index, x in reversed(list(enumerate(values))):
-        size = x.size * x.dtype.itemsize
-        if size > SMALL_BYTES:
+    filling: dict[Any, tuple[list[int], int]] = {}
+    for index, x in reversed(list(numbered)):
+        size = bytes_of(x)
+        if not 0 < size < LARGE_BYTES:
             buckets.append([index])
             continue
         bucket, held = filling.get(x.dtype, ([], 0))
@@ -36,17 +42,11 @@ def buckets_of(values: Sequence[jax.Array]) -> list[list[int]]:
 
 
 def pack(values: Sequence[jax.Array]) -> jax.Array:
-    return lax.concatenate([lax.reshape(x, (x.size,)) for x in values], 0)
+    return lax.concatenate([lax.reshape(x, (np.size(x),)) for x in values], 0)
 
 
-def unpack(
-    packed: jax.Array, shapes: Sequence[tuple[int, ...]], sizes: Sequence[int]
-) -> list[jax.Array]:
-    ends = itertools.accumulate(sizes)
-    return [
-        lax.reshape(lax.slice(packed, (end - size,), (end,)), shape)
-        for shape, size, end in zip(shapes, sizes, ends)
-    ]
+def unpack(packed: jax.Array, shapes: Sequence[Shape]) -> list[jax.Array]:
+    return list(map(lax.reshape, lax.split(packed, list(map(math.prod, shapes))), shapes))
 
 
 def sum_all(values: Sequence[jax.Array], group: Group) -> list[jax.Array]:
@@ -56,13 +56,13 @@ def sum_all(values: Sequence[jax.Array], group: Group) -> list[jax.Array]:
     if group.size == 1 or len(mesh.manual_axes) < len(mesh.axis_names):
         return [ops.all_reduce(ReduceOp.SUM, x, group) for x in values]
     sums = list(values)
-    for bucket in buckets_of(values):
+    for bucket in buckets_of(enumerate(values)):
         members = [values[i] for i in bucket]
         if len(members) == 1:
             results = [ops.all_reduce(ReduceOp.SUM, members[0], group)]
         else:
             total = ops.all_reduce(ReduceOp.SUM, pack(members), group)
-            results = unpack(total, [x.shape for x in members], [x.size for x in members])
+            results = unpack(total, [x.shape for x in members])
         for index, result in zip(bucket, results):
             sums[index] = result
     return sums

@@ -9,6 +9,12 @@ from jax.extend import core as jex
 from replicax.core import arrays, jax_compat
 from replicax.core.jax_compat import open_jaxpr
 
+ELEMENTWISE = frozenset(
+    "abs acos add add_any and asin atan atan2 cbrt ceil clamp complex conj convert_element_type "  # noqa: SIM905
+    "copy cos div eq erf exp exp2 expm1 floor ge gt imag integer_pow is_finite le log log1p "
+    "logistic lt max min mul ne neg not one_minus_square or pow real reduce_precision rem round "
+    "rsqrt select_n sign sin sqrt square stop_gradient sub tan tanh xor".split()
+)
 _CALLS = {"jit", "closed_call", "call", "core_call", "eval_jaxpr"}
 _CALLS_WITH_RULES = {"remat2", "custom_jvp_call", "custom_vjp_call"}
 _LOCAL_AXIS_USERS = {"axis_index", "pvary", "pcast"}

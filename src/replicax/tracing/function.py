@@ -45,7 +45,15 @@ def build_function(fn: Callable[..., Any], arguments: Arguments) -> Program:
     trace, frame = record(call, avals, lambda: Frame(in_scope, is_step=False))
     replicas = frame.replicas or default_replicas()
     wrappers = trace.results.wrappers
-    return new_program(function_name(fn), trace.replay, trace, wrappers, arguments, replicas)
+    return new_program(
+        function_name(fn),
+        trace.replay,
+        trace,
+        wrappers,
+        arguments,
+        replicas,
+        on_buffers=trace.replay_on_buffers,
+    )
 
 
 class Function:

@@ -16,6 +16,7 @@ from replicax.tracing.digest import describe_call
 from replicax.tracing.trace import Trace
 from replicax.variables import access
 from replicax.variables.cell import Cell, state_lock
+from replicax.variables.layout import Layout
 
 # From each Cell's stored arrays and the array arguments to the results and the written Cells.
 Body = Callable[
@@ -34,11 +35,13 @@ class Program:
         wrappers: Sequence[Any],
         arguments: Arguments,
         replicas: ReplicaMesh,
+        on_buffers: Body | None = None,
     ) -> None:
+        """`on_buffers` is `body` for the Cells' buffers. By default it unpacks them."""
         self.replicas = replicas
         self.written = written = trace.written
         is_written = set(written)
-        self.read = read = tuple(cell for cell in trace.cells if cell not in is_written)
+        self.read = tuple(cell for cell in trace.cells if cell not in is_written)
         self.is_reusable = trace.is_reusable
         self.results = trace.results
         # For each array of the results: its ReplicaSpec, or else its type.
@@ -48,39 +51,47 @@ class Program:
         ]
         self._wrappers = [_wrapper(wrapper) for wrapper in wrappers]
         self._visitors = [cell for cell in trace.cells if cell.replicas is None]
+        self._packed = [cell for cell in trace.cells if cell.packing]
         self._may_call_back = jax_compat.has_side_effects(trace.jaxpr)
         self._has_run = False
         self._releases = Cell.releases
 
-        def program(to_write: Any, to_read: Any, args: Any) -> tuple[Any, Any]:
-            results, final = body(dict(zip(written + read, to_write + to_read)), args)
-            return [list(final[cell]) for cell in written], results
-
-        program.__name__ = program.__qualname__ = name
+        self._name = name
         self.argument_types = list(map(self._type, arguments.array_kinds, arguments.arrays))
         self._shared = [
             (i, self.argument_types[i].sharding)
             for i, kind in enumerate(arguments.array_kinds)
             if not isinstance(kind, ReplicaSpec)
         ]
-        state = [[[x.sharding for x in self.cell_types(c)] for c in cs] for cs in (written, read)]
-        results = [
+        self._result_shardings = [
             replicas.split if isinstance(wrapper, ReplicaSpec) else replicas.replicated
             for wrapper in wrappers
         ]
-        jit = functools.partial(
-            jax.jit,
+        on_buffers = on_buffers or _unpacking(body)
+        self._nested_on_arrays = self._jit(body, self.cell_types)
+        self.compiled = self._nested = self._jit(on_buffers, self._buffer_types)
+        if replicas.platform == "cpu" and trace.unshards:
+            options = jax_compat.CPU_OPTIONS_FOR_LEAST_MEMORY
+            self.compiled = self._jit(on_buffers, self._buffer_types, compiler_options=options)
+        self.line: int | None = None  # Where the function is defined, which tells lambdas apart.
+        self._call = describe_call(arguments, trace, replicas) if replicas.hosts.count > 1 else ""
+
+    def _jit(self, body: Body, types_of: Callable[[Cell], Any], **options: Any) -> Any:
+        written, read = self.written, self.read
+
+        def program(to_write: Any, to_read: Any, args: Any) -> tuple[Any, Any]:
+            results, final = body(dict(zip(written + read, to_write + to_read)), args)
+            return [list(final[cell]) for cell in written], results
+
+        program.__name__ = program.__qualname__ = self._name
+        state = [[[x.sharding for x in types_of(c)] for c in cells] for cells in (written, read)]
+        return jax.jit(
             program,
             in_shardings=(*state, [x.sharding for x in self.argument_types]),
-            out_shardings=(state[0], results),
+            out_shardings=(state[0], self._result_shardings),
             donate_argnums=0,
+            **options,
         )
-        self.compiled = self._nested = jit()
-        if replicas.platform == "cpu" and trace.unshards:
-            self.compiled = jit(compiler_options=jax_compat.CPU_OPTIONS_FOR_LEAST_MEMORY)
-        self.line: int | None = None  # Where the function is defined, which tells lambdas apart.
-        self._name = name
-        self._call = describe_call(arguments, trace, replicas) if replicas.hosts.count > 1 else ""
 
     @functools.cached_property
     def _description(self) -> str:
@@ -100,7 +111,13 @@ class Program:
         )
 
     def cell_types(self, cell: Cell) -> list[jax.ShapeDtypeStruct]:
-        """The Cell's arrays as the program takes them."""
+        """The Cell's arrays as the body takes them."""
+        return self._types(cell, cell.layouts)
+
+    def _buffer_types(self, cell: Cell) -> list[jax.ShapeDtypeStruct]:
+        return self._types(cell, cell.buffer_layouts)
+
+    def _types(self, cell: Cell, layouts: Sequence[Layout]) -> list[jax.ShapeDtypeStruct]:
         replicas = cell.replicas or self.replicas
         return [
             jax.ShapeDtypeStruct(
@@ -108,12 +125,12 @@ class Program:
                 layout.dtype,
                 sharding=layout.stored_sharding(replicas),
             )
-            for layout in cell.layouts
+            for layout in layouts
         ]
 
     def input_types(self) -> list[Any]:
         """The types of the three arguments of `compiled`."""
-        state = [[self.cell_types(cell) for cell in cells] for cells in (self.written, self.read)]
+        state = [list(map(self._buffer_types, cells)) for cells in (self.written, self.read)]
         return [*state, self.argument_types]
 
     def lower(self) -> jax.stages.Lowered:
@@ -145,7 +162,14 @@ class Program:
         frame.use(self.replicas)
         self._place(args)
         state = [[frame.read(cell) for cell in cells] for cells in (self.written, self.read)]
-        final, outputs = self._nested(*state, args)
+        # At the top of a function, the moves in and out of packs cancel when it is replayed.
+        if all(map(frame.is_direct, self._packed)):
+            cells = (self.written, self.read)
+            packed = [list(map(_to_buffers, *pair)) for pair in zip(cells, state)]
+            final, outputs = self._nested(*packed, args)
+            final = map(_to_arrays, self.written, final)
+        else:
+            final, outputs = self._nested_on_arrays(*state, args)
         for cell, values in zip(self.written, final):
             frame.write(cell, values)
         return outputs
@@ -197,13 +221,16 @@ class Program:
 
     def _exchange(self, args: list[Any]) -> list[Any]:
         """Hands over the Cells' buffers and stores the new ones."""
+        for cell in self._packed:
+            if cell.buffers is None:
+                cell.pack()
         if self._visitors:
             brought = {cell: cell.bring_to(self.replicas) for cell in self._visitors}
-            to_read = [brought.get(cell, cell.arrays) for cell in self.read]
-            to_write = [brought.get(cell, cell.arrays) for cell in self.written]
+            to_read = [brought.get(cell, cell.buffers) for cell in self.read]
+            to_write = [brought.get(cell, cell.buffers) for cell in self.written]
         else:
-            to_read = [cell.arrays for cell in self.read]
-            to_write = [cell.arrays for cell in self.written]
+            to_read = [cell.buffers for cell in self.read]
+            to_write = [cell.buffers for cell in self.written]
         if not to_write:
             return self.compiled(to_write, to_read, args)[1]
         for i, cell in enumerate(self.written):
@@ -221,14 +248,29 @@ class Program:
 
     def _store(self, final: list[list[jax.Array]]) -> None:
         for cell, values in zip(self.written, final):
-            cell.arrays = values if cell.home is None else jax.device_put(values, cell.home)
-            cell.lent = False
+            cell.replace_buffers(values if cell.home is None else jax.device_put(values, cell.home))
 
 
-def new_program(name: str, body: Body, trace: Trace, *rest: Any) -> Program:
+def new_program(name: str, body: Body, trace: Trace, *rest: Any, on_buffers: Body) -> Program:
     """A `Program`, or the subclass that one of the trace's Cells needs."""
     needed = (cell.program_class for cell in trace.cells if cell.program_class)
-    return next(needed, Program)(name, body, trace, *rest)
+    return next(needed, functools.partial(Program, on_buffers=on_buffers))(name, body, trace, *rest)
+
+
+def _to_buffers(cell: Cell, arrays: Sequence[Any]) -> Sequence[Any]:
+    return cell.packing.to_buffers(arrays) if cell.packing else arrays
+
+
+def _to_arrays(cell: Cell, buffers: Sequence[Any]) -> Sequence[Any]:
+    return cell.packing.to_arrays(buffers) if cell.packing else buffers
+
+
+def _unpacking(body: Body) -> Body:
+    def on_buffers(state: Mapping[Cell, Sequence[Any]], args: Sequence[Any]) -> Any:
+        results, final = body({cell: _to_arrays(cell, x) for cell, x in state.items()}, args)
+        return results, {cell: _to_buffers(cell, x) for cell, x in final.items()}
+
+    return on_buffers
 
 
 def _wrapper(wrapper: Any) -> Callable[[Any], Any] | None:

@@ -51,8 +51,11 @@ def build_step(
         ReplicaSpec.of(replicas, each, dtype) if replicas.size > 1 else None
         for each, dtype in zip(shapes, dtypes)
     ]
-    body = _mapped(trace, [isinstance(kind, ReplicaSpec) for kind in kinds], replicas)
-    return new_program(function_name(fn), body, trace, wrappers, arguments, replicas)
+    per_replica = [isinstance(kind, ReplicaSpec) for kind in kinds]
+    body, on_buffers = (_mapped(trace, per_replica, replicas, flag) for flag in (False, True))
+    return new_program(
+        function_name(fn), body, trace, wrappers, arguments, replicas, on_buffers=on_buffers
+    )
 
 
 def _trace_step(
@@ -105,22 +108,26 @@ def _trace_step(
     return trace, shapes
 
 
-def _mapped(trace: Trace, per_replica: Sequence[bool], replicas: ReplicaMesh) -> Any:
-    """The trace under `shard_map`, as a function of stored arrays."""
+def _mapped(
+    trace: Trace, per_replica: Sequence[bool], replicas: ReplicaMesh, on_buffers: bool
+) -> Any:
+    """The trace under `shard_map`, as a function of the Cells' stored arrays or their buffers."""
+    layouts = {cell: cell.buffer_layouts if on_buffers else cell.layouts for cell in trace.cells}
+    replay = trace.replay_on_buffers if on_buffers else trace.replay
     split, whole = replicas.split.spec, PartitionSpec()
     stacks_results = replicas.size > 1
 
     def specs(cells: Sequence[Cell]) -> list[list[PartitionSpec]]:
-        return [[layout.replica_spec(replicas) for layout in cell.layouts] for cell in cells]
+        return [[layout.replica_spec(replicas) for layout in layouts[cell]] for cell in cells]
 
     def on_replica(stored: Sequence[Sequence[Any]], args: Sequence[Any]) -> Any:
         state = {
-            cell: [_own(x, layout.per_replica) for x, layout in zip(values, cell.layouts)]
+            cell: [_own(x, layout.per_replica) for x, layout in zip(values, layouts[cell])]
             for cell, values in zip(trace.cells, stored)
         }
-        results, final = trace.replay(state, list(map(_own, args, per_replica)))
+        results, final = replay(state, list(map(_own, args, per_replica)))
         stacked = [
-            [_stacked(x, layout.per_replica) for x, layout in zip(values, cell.layouts)]
+            [_stacked(x, layout.per_replica) for x, layout in zip(values, layouts[cell])]
             for cell, values in final.items()
         ]
         return [_stacked(x, stacks_results) for x in results], stacked

@@ -11,6 +11,7 @@ from replicax.core.context import entered_for_tracing
 from replicax.core.markers import marker_p
 from replicax.core.values import Mirrored, PerReplica
 from replicax.tracing.discharge import without_refs
+from replicax.tracing.vectorizing import Vectorizer
 from replicax.variables.cell import Cell
 from replicax.variables.frame import Frame, cell_input_p
 
@@ -68,11 +69,32 @@ class Trace:
         self, state: Mapping[Cell, Sequence[Any]], args: Sequence[Any]
     ) -> tuple[list[Any], dict[Cell, list[Any]]]:
         """Runs the jaxpr on these arrays for its Cells and its arguments."""
+        return self._replay(state, args, jaxprs.bind)
 
+    def replay_on_buffers(
+        self, state: Mapping[Cell, Sequence[Any]], args: Sequence[Any]
+    ) -> tuple[list[Any], dict[Cell, list[Any]]]:
+        """Like `replay`, but from and to the Cells' buffers."""
+        if not any(cell.packing for cell in self.cells):
+            return self.replay(state, args)
+        vectorizer = Vectorizer()
+        unpacked = {
+            cell: cell.packing.to_arrays(held, vectorizer.unpack) if cell.packing else held
+            for cell, held in state.items()
+        }
+        results, final = self._replay(unpacked, args, vectorizer.rule)
+        for cell, values in final.items():
+            buffers = cell.packing.to_buffers(values, vectorizer.pack) if cell.packing else values
+            final[cell] = list(map(vectorizer.computed, buffers))
+        return list(map(vectorizer.computed, results)), final
+
+    def _replay(
+        self, state: Mapping[Cell, Sequence[Any]], args: Sequence[Any], bind: jaxprs.Rule
+    ) -> tuple[list[Any], dict[Cell, list[Any]]]:
         def rule(eqn: Any, operands: list[Any]) -> Sequence[Any]:
             if eqn.primitive is cell_input_p:
                 return state[eqn.params["cell"]]
-            return operands if eqn.primitive is marker_p else jaxprs.bind(eqn, operands)
+            return operands if eqn.primitive is marker_p else bind(eqn, operands)
 
         return self.split_outputs(jaxprs.evaluate(self.jaxpr, args, rule))
 

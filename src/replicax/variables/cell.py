@@ -9,6 +9,7 @@ import jax
 from replicax.core.devices import Device
 from replicax.core.mesh import ReplicaMesh
 from replicax.variables.layout import Layout
+from replicax.variables.packs import Packing
 
 # Held from handing buffers to a program until its results are stored, so that no other thread
 # reads a donated buffer.
@@ -20,10 +21,14 @@ class Cell:
 
     With `replicas`, the arrays lie on them as the layouts say. Without, they are whole, and each
     program brings them to its own replicas: from `home` and back if there is one, else for good.
+
+    Programs take and replace the `buffers`. Those are the arrays, unless there is a `packing`:
+    then either form is made from the other when it is needed.
     """
 
     __slots__ = (
-        "arrays",
+        "_unpacked",
+        "buffers",
         "deferred",
         "home",
         "job_name",
@@ -31,6 +36,7 @@ class Cell:
         "lent",
         "name",
         "owner",
+        "packing",
         "released",
         "replicas",
         "visiting",
@@ -52,16 +58,54 @@ class Cell:
         self.home = home
         self.replicas = owner if home is None else None
         self.visiting: ReplicaMesh | None = None
-        self.arrays: Any = None  # None until the Variable has a value.
+        can_pack = self.replicas is not None and self.program_class is None
+        self.packing = Packing.of(self.layouts, owner) if owner and can_pack else None
+        self.buffers: Any = None
+        self._unpacked: Any = None
         self.deferred: Callable[[], list[jax.Array]] | None = None  # Makes them on first use.
         self.lent = False  # Someone else may hold the buffers, so they must not be donated.
         self.released = False
 
+    @property
+    def arrays(self) -> Any:
+        """One for each layout. None until the Variable has a value."""
+        if self.packing is None:
+            return self.buffers
+        with state_lock:
+            if self._unpacked is None and self.buffers is not None:
+                self._unpacked = self.packing.unpacked(self.buffers)
+            return self._unpacked
+
+    @arrays.setter
+    def arrays(self, arrays: Any) -> None:
+        if self.packing is None:
+            self.buffers = arrays
+        else:
+            self._unpacked, self.buffers = arrays, None
+
+    @property
+    def buffer_layouts(self) -> Sequence[Layout]:
+        return self.layouts if self.packing is None else self.packing.layouts
+
+    @property
+    def has_value(self) -> bool:
+        return self.buffers is not None or self._unpacked is not None
+
+    def pack(self) -> None:
+        """Makes the buffers of a Cell with a `packing`, if it has only its arrays."""
+        with state_lock:
+            if self.buffers is None and self.packing is not None:
+                self.buffers, self._unpacked = self.packing.packed(self._unpacked), None
+
+    def replace_buffers(self, buffers: list[jax.Array]) -> None:
+        """Stores what a program has made, which nobody else holds."""
+        self.buffers, self._unpacked, self.lent = buffers, None, False
+
     def require_value(self) -> None:
-        if self.arrays is None and self.deferred is not None:
+        if not self.has_value and self.deferred is not None:
             with jax.core.eval_context():
                 self.arrays, self.deferred = self.deferred(), None
-        if self.arrays is None:
+        if not self.has_value:
             raise RuntimeError(
                 f"{self.name} was made from shapes alone and has no value yet. Assign one, or "
                 "restore it from a checkpoint."

@@ -75,7 +75,7 @@ class Frame:
         return lengths
 
     def read(self, cell: Cell) -> list[Any]:
-        if self._is_direct(cell):
+        if self.is_direct(cell):
             return list(self._latest(cell))
         values = [ref[...] for ref in self._refs_of(cell)]
         return mark(values, Note.READ, (cell, next(_read_numbers)))
@@ -88,7 +88,7 @@ class Frame:
             indices = [i for i, layout in enumerate(cell.layouts) if layout.is_mirrored == mirrored]
             for i, marked in zip(indices, mark([values[i] for i in indices], note, cell.name)):
                 values[i] = marked
-        if self._is_direct(cell):
+        if self.is_direct(cell):
             self._latest(cell)
             self._values[cell] = values
         else:
@@ -96,7 +96,7 @@ class Frame:
                 ref[...] = value
         self.written[cell] = None
 
-    def _is_direct(self, cell: Cell) -> bool:
+    def is_direct(self, cell: Cell) -> bool:
         return cell not in self._refs and jax_compat.current_trace() is self._root
 
     def _latest(self, cell: Cell) -> list[Any]:

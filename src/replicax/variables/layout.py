@@ -59,6 +59,8 @@ class Layout:
     model_spec: tuple[Any, ...] = ()  # Sharding over the mesh axes that are left to the compiler.
     shard_axis: int = 0  # With `num_shards`: the partitioner's answer, whatever the devices.
     num_shards: int = 1
+    # Arrays with the same label ask to share a buffer. With no labels, sizes decide.
+    pack: Any = dataclasses.field(default=None, compare=False)
 
     @property
     def is_mirrored(self) -> bool:

@@ -93,6 +93,7 @@ class ServerProgram(Program):
         pulls = [(mirror.remote, i) for mirror, i in used if mirror.remote]
         stored = [Layout(remote.leaves[i].shape, remote.leaves[i].dtype) for remote, i in pulls]
         inbox = Cell(self._mirrors[0].name, stored, self.replicas)
+        inbox.packing = None  # Its arrays are new for each call.
         last = LastWrites(jaxpr, self.replicas)
 
         def pruned(state: Mapping[Cell, Sequence[Any]], args: Sequence[Any]) -> Any:

@@ -23,12 +23,6 @@ from replicax.core.mesh import ReplicaMesh
 from replicax.variables import blocks
 from replicax.variables.layout import Split
 
-ELEMENTWISE = frozenset(
-    "abs acos add add_any and asin atan atan2 cbrt ceil clamp complex conj convert_element_type "  # noqa: SIM905
-    "copy cos div eq erf exp exp2 expm1 floor ge gt imag integer_pow is_finite le log log1p "
-    "logistic lt max min mul ne neg not one_minus_square or pow real reduce_precision rem round "
-    "rsqrt select_n sign sin sqrt square stop_gradient sub tan tanh xor".split()
-)
 _REDUCTIONS = {
     "reduce_sum": ReduceOp.SUM,
     "reduce_prod": ReduceOp.PROD,
@@ -169,7 +163,7 @@ class _Interpreter:
         """The result without gathering, or None if there is no rule for that."""
         name, params, axis = eqn.primitive.name, eqn.params, x.split.axis
         shape = eqn.outvars[0].aval.shape
-        if name in ELEMENTWISE and shape[axis] == x.split.length:
+        if name in jaxprs.ELEMENTWISE and shape[axis] == x.split.length:
             return Block(
                 jaxprs.bind(eqn, [self._aligned(y, x.split) for y in operands])[0], x.split
             )

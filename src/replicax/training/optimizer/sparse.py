@@ -12,7 +12,7 @@ from replicax.collectives.group import Group
 from replicax.core import jax_compat, jaxprs
 from replicax.core.mesh import ReplicaMesh
 from replicax.strategies.replica_context import gather_rows
-from replicax.training.optimizer.partitioning import ELEMENTWISE, Block
+from replicax.training.optimizer.partitioning import Block
 from replicax.variables import blocks, rows
 from replicax.variables.embedding import IndexedSlices
 from replicax.variables.layout import Layout, Split
@@ -102,7 +102,7 @@ def _taint(closed: Any, inputs: Sequence[bool]) -> list[bool] | None:
         operands = flags(eqn.invars)
         if not any(operands):
             continue
-        if eqn.primitive.name in ELEMENTWISE:
+        if eqn.primitive.name in jaxprs.ELEMENTWISE:
             tainted.update(eqn.outvars)
             continue
         bodies = None if eqn.primitive.name in ("scan", "while") else jaxprs.bodies(eqn, operands)

@@ -14,6 +14,7 @@ from replicax.training.optimizer.parameters import Parameters
 from replicax.variables import storage
 from replicax.variables.cell import Cell, state_lock
 from replicax.variables.layout import Layout, Split
+from replicax.variables.packs import default_packs
 from replicax.variables.structure import Structure
 from replicax.variables.variable import Variable
 
@@ -53,12 +54,18 @@ class StateForm:
             _layout_of_state(layout, shard_state, replicas)
             for layout in self._parameters.planned_layouts(replicas)
         ]
-        return [
-            Layout(leaf.shape, leaf.dtype)
-            if owner is None
-            else dataclasses.replace(homes[owner], dtype=leaf.dtype)
-            for leaf, owner in zip(self.types, self.owners)
-        ]
+        # Each copy of the parameters' pytree is packed like their gradients, so that the update
+        # can run on whole packs.
+        pack_of = {i: n for n, pack in enumerate(default_packs(homes)) for i in pack}
+        layouts = []
+        for path, leaf, owner in zip(self.structure.paths, self.types, self.owners):
+            if owner is None:
+                layouts.append(Layout(leaf.shape, leaf.dtype))
+                continue
+            copy = path[: len(path) - len(self._parameters.paths[owner])]
+            pack = (copy, pack_of[owner]) if owner in pack_of else None
+            layouts.append(dataclasses.replace(homes[owner], dtype=leaf.dtype, pack=pack))
+        return layouts
 
     def new_variable(self, strategy: Any, shard_state: bool | str) -> Variable:
         """The state, made on the devices. For parameters with no value yet, at its first use."""
@@ -76,7 +83,7 @@ class StateForm:
             shapes = (layout.shape for layout in self._parameters.layouts())
             return self.initial_arrays(list(map(arrays.crop_to, padded, shapes)))
 
-        if all(source.arrays is not None for source in sources):
+        if all(source.has_value for source in sources):
             cell.arrays = compute()
         else:
             cell.deferred = compute

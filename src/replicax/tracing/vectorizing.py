@@ -1,0 +1,197 @@
+"""Replays a trace so that the same arithmetic on each array of a pack runs once, on the pack.
+
+Elementwise operations on a pack's members are put off. If their results end up in a pack again,
+as an optimizer's do, they are applied to whole packs. Any other use computes them one by one.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from replicax.collectives import packing
+from replicax.core import jax_compat, jaxprs
+from replicax.core.arrays import Shape
+
+_LONGEST_CHAIN = 48  # Keeps the recursion over operations that were put off shallow.
+_MOST_GATHERS = 2  # For one result. With more, it is cheaper to gather the result itself.
+
+
+@dataclasses.dataclass(eq=False)
+class _Later:
+    """An array that is computed only if something needs it on its own."""
+
+    shape: Shape
+    depth: int = 0
+    value: Any = None
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class _Member(_Later):
+    vector: Any
+    start: int
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class _Result(_Later):
+    eqn: Any
+    operands: Sequence[Any]
+
+
+@dataclasses.dataclass(eq=False)
+class _Plan:
+    """How to get a pack: from `eqn` on other plans, as it is, or by gathering its `members`."""
+
+    value: Any = None
+    members: Sequence[Any] = ()
+    eqn: Any = None
+    operands: Sequence["_Plan"] = ()
+    gathers: frozenset["_Plan"] = frozenset()
+
+
+class Vectorizer:
+    """`rule` replays an equation. What it returns is for `rule`, `pack` and `computed` only."""
+
+    def __init__(self) -> None:
+        # Keys hold ids, so each entry keeps those objects alive.
+        self._scalars: dict[Any, tuple[Any, Sequence[Any]]] = {}
+        self._plans: dict[tuple[int, ...], tuple[_Plan, Sequence[Any]]] = {}
+
+    def unpack(self, vector: Any, shapes: Sequence[Shape]) -> list[Any]:
+        members, start = [], 0
+        for shape in shapes:
+            members.append(_Member(shape, vector=vector, start=start))
+            start += math.prod(shape)
+        return members
+
+    def pack(self, members: Sequence[Any]) -> jax.Array:
+        return self._built(self._plan(members), sum(math.prod(_shape(x)) for x in members))
+
+    def computed(self, x: Any) -> Any:
+        if not isinstance(x, _Later):
+            return x
+        if x.value is None and isinstance(x, _Member):
+            flat = lax.slice(x.vector, (x.start,), (x.start + math.prod(x.shape),))
+            x.value = lax.reshape(flat, x.shape)
+        elif x.value is None and isinstance(x, _Result):
+            x.value = _apply(x.eqn, list(map(self.computed, x.operands)))
+        return x.value
+
+    def rule(self, eqn: Any, operands: list[Any]) -> Sequence[Any]:
+        name = eqn.primitive.name
+        depths = [x.depth for x in operands if isinstance(x, _Later)]
+        if name == "split" and eqn.invars[0].aval.ndim == 1:
+            return self.unpack(self.computed(operands[0]), [x.aval.shape for x in eqn.outvars])
+        if name == "concatenate" and depths and eqn.outvars[0].aval.ndim == 1:
+            return [self.pack(operands)]
+        if depths and jaxprs.is_plain_call(eqn) and _is_elementwise_call(eqn):
+            return jaxprs.evaluate(jaxprs.called_jaxpr(eqn), operands, self.rule)
+        if _is_elementwise(eqn):
+            shape, depth = eqn.outvars[0].aval.shape, 1 + max(depths, default=0)
+            if (depths and depth <= _LONGEST_CHAIN) or _is_fill(eqn):
+                return [_Result(shape, depth, eqn=eqn, operands=operands)]
+            if not shape and not depths:
+                return [self._scalar(eqn, operands)]
+        return jaxprs.bind(eqn, list(map(self.computed, operands)))
+
+    def _scalar(self, eqn: Any, operands: Sequence[Any]) -> Any:
+        """One value for all repeats of a computation, such as a learning rate for each array."""
+        key = (eqn.primitive, tuple(eqn.params.items()), *map(_identity, operands))
+        if key not in self._scalars:
+            self._scalars[key] = jaxprs.bind(eqn, operands)[0], operands
+        return self._scalars[key][0]
+
+    def _plan(self, members: Sequence[Any]) -> _Plan:
+        key = tuple(map(id, members))
+        if key not in self._plans:
+            plan = self._plan_without_gathering(members)
+            if plan is None or len(plan.gathers) > _MOST_GATHERS:
+                plan = _Plan(members=members)
+                plan.gathers = frozenset([plan])
+            self._plans[key] = plan, members
+        return self._plans[key][0]
+
+    def _plan_without_gathering(self, members: Sequence[Any]) -> _Plan | None:
+        first = members[0]
+        if all(isinstance(x, _Member) for x in members):
+            return _Plan(first.vector) if _fill_their_vector(members) else None
+        if not all(isinstance(x, _Result) for x in members):
+            return None
+        if any(_is_reshape(x.eqn) for x in members):
+            return self._plan([x.operands[0] if _is_reshape(x.eqn) else x for x in members])
+        if not all(_is_same_operation(x.eqn, first.eqn) for x in members):
+            return None
+        operands = []
+        for column in zip(*(x.operands for x in members)):
+            if not _shape(column[0]) and len(set(map(_identity, column))) == 1:
+                operands.append(_Plan(self.computed(column[0])))
+            elif all(_shape(y) == x.shape for x, y in zip(members, column)):
+                operands.append(self._plan(column))
+            else:
+                return None
+        gathers = frozenset().union(*(plan.gathers for plan in operands))
+        return _Plan(eqn=first.eqn, operands=operands, gathers=gathers)
+
+    def _built(self, plan: _Plan, size: int) -> Any:
+        if plan.value is None and plan.eqn is None:
+            plan.value = packing.pack(list(map(self.computed, plan.members)))
+        elif plan.value is None:
+            operands = [self._built(operand, size) for operand in plan.operands]
+            result = operands[0] if _is_fill(plan.eqn) else _apply(plan.eqn, operands)
+            plan.value = result if _shape(result) else lax.broadcast(result, (size,))
+        return plan.value
+
+
+def _apply(eqn: Any, operands: Sequence[Any]) -> Any:
+    with jax_compat.equation_context(eqn):
+        return jaxprs.bind(eqn, operands)[0]
+
+
+def _shape(x: Any) -> Shape:
+    return getattr(x, "shape", ())
+
+
+def _identity(x: Any) -> Any:
+    """Equal for one traced value, and for constants of the same type and bits."""
+    if isinstance(x, (_Later, jax.Array)):
+        return id(x)
+    aval = jax.typeof(x)
+    return aval.dtype, aval.weak_type, np.asarray(x).tobytes()
+
+
+def _fill_their_vector(members: Sequence[_Member]) -> bool:
+    end = 0
+    for member in members:
+        if member.vector is not members[0].vector or member.start != end:
+            return False
+        end += math.prod(member.shape)
+    return end == members[0].vector.size
+
+
+def _is_reshape(eqn: Any) -> bool:
+    return eqn.primitive.name == "reshape" and eqn.params["dimensions"] is None
+
+
+def _is_fill(eqn: Any) -> bool:
+    return eqn.primitive.name == "broadcast_in_dim" and not eqn.invars[0].aval.shape
+
+
+def _is_elementwise(eqn: Any) -> bool:
+    """Whether it treats each element alike, and keeps their order in memory."""
+    return eqn.primitive.name in jaxprs.ELEMENTWISE or _is_reshape(eqn) or _is_fill(eqn)
+
+
+def _is_elementwise_call(eqn: Any) -> bool:
+    return all(jaxprs.is_plain_call(x) or _is_elementwise(x) for x in jaxprs.with_nested(eqn))
+
+
+def _is_same_operation(eqn: Any, other: Any) -> bool:
+    return (
+        eqn.primitive is other.primitive
+        and ((_is_fill(eqn) and _is_fill(other)) or eqn.params == other.params)
+        and all(a.aval.dtype == b.aval.dtype for a, b in zip(eqn.invars, other.invars))
+    )

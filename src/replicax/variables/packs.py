@@ -1,0 +1,116 @@
+"""Keeps a Variable's many small arrays in a few buffers between steps.
+
+A call costs microseconds for each buffer on each device, which for a deep model of small layers
+is as much as its arithmetic.
+"""
+
+import collections
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from replicax.collectives import packing
+from replicax.core.mesh import ReplicaMesh, outside_user_mesh
+from replicax.variables.layout import Layout
+
+# Fewer arrays than this gain too little to pay for compiling the moves in and out of a pack.
+SMALLEST_PACK = 8
+
+
+def default_packs(layouts: Sequence[Layout]) -> list[list[int]]:
+    """The same groups, in the same order, as those in which the arrays' gradients are summed."""
+    return packing.buckets_of((i, x) for i, x in enumerate(layouts) if _can_pack(x))
+
+
+def _can_pack(layout: Layout) -> bool:
+    return layout.is_mirrored and jnp.issubdtype(layout.dtype, jnp.floating)
+
+
+class Packing:
+    """Which of a Cell's arrays share a buffer. The buffers are the packs, and then the rest."""
+
+    def __init__(
+        self, layouts: Sequence[Layout], packs: Sequence[Sequence[int]], replicas: ReplicaMesh
+    ) -> None:
+        self._replicas, self._packs = replicas, packs
+        self._shapes = tuple(tuple(layouts[i].shape for i in pack) for pack in packs)
+        self._packed = [i for pack in packs for i in pack]
+        self._loose = sorted(set(range(len(layouts))) - set(self._packed))
+        vectors = [
+            Layout((sum(map(math.prod, shapes)),), layouts[pack[0]].dtype)
+            for pack, shapes in zip(packs, self._shapes)
+        ]
+        self.layouts = (*vectors, *(layouts[i] for i in self._loose))
+
+    @classmethod
+    def of(cls, layouts: Sequence[Layout], replicas: ReplicaMesh) -> "Packing | None":
+        """None where it would not pay."""
+        if len(layouts) < SMALLEST_PACK or replicas.other_axes:
+            return None
+        asked = collections.defaultdict(list)
+        for i, layout in reversed(list(enumerate(layouts))):
+            if layout.pack is not None and _can_pack(layout):
+                asked[layout.pack, layout.dtype].append(i)
+        packs = [p for p in asked.values() or default_packs(layouts) if len(p) >= SMALLEST_PACK]
+        return cls(layouts, packs, replicas) if packs else None
+
+    def to_buffers(self, arrays: Sequence[Any], pack: Callable[..., Any] = packing.pack) -> Any:
+        """Inside a trace."""
+        return [pack(members) for members in self._members(arrays)] + self._rest(arrays)
+
+    def to_arrays(self, buffers: Sequence[Any], unpack: Callable[..., Any] = packing.unpack) -> Any:
+        """Inside a trace."""
+        members = [x for each in map(unpack, buffers, self._shapes) for x in each]
+        return self._in_order(members, buffers)
+
+    def _members(self, arrays: Sequence[Any]) -> list[list[Any]]:
+        return [[arrays[i] for i in pack] for pack in self._packs]
+
+    def _rest(self, arrays: Sequence[Any]) -> list[Any]:
+        return [arrays[i] for i in self._loose]
+
+    def _in_order(self, members: Sequence[Any], buffers: Sequence[Any]) -> list[Any]:
+        by_index = dict(zip(self._packed + self._loose, [*members, *buffers[len(self._packs) :]]))
+        return [by_index[i] for i in range(len(by_index))]
+
+    def packed(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        """`to_buffers` outside a trace. It needs no other host."""
+        return self._on_this_host(_pack_each, self._members(arrays)) + self._rest(arrays)
+
+    def unpacked(self, buffers: Sequence[jax.Array]) -> list[jax.Array]:
+        """`to_arrays` outside a trace. It needs no other host."""
+        packs = buffers[: len(self._packs)]
+        return self._in_order(self._on_this_host(_unpack_each, packs, self._shapes), buffers)
+
+    def _on_this_host(self, fn: Callable[..., Any], inputs: Any, *static: Any) -> list[jax.Array]:
+        replicas = self._replicas
+        local = everywhere = replicas.replicated
+        if not everywhere.is_fully_addressable:
+            local = NamedSharding(replicas.mesh.local_mesh, PartitionSpec())
+        if fn not in replicas.cache:
+            compiled = jax.jit(fn, static_argnums=range(1, len(static) + 1), out_shardings=local)
+            replicas.cache[fn] = outside_user_mesh(compiled)
+        with jax.core.eval_context():
+            if local is everywhere:
+                return replicas.cache[fn](inputs, *static)
+            return _seen_on(everywhere, replicas.cache[fn](_seen_on(local, inputs), *static))
+
+
+def _pack_each(members: Sequence[Sequence[jax.Array]]) -> list[jax.Array]:
+    return list(map(packing.pack, members))
+
+
+def _unpack_each(packs: Sequence[jax.Array], shapes: Sequence[Any]) -> list[jax.Array]:
+    return [x for each in map(packing.unpack, packs, shapes) for x in each]
+
+
+def _seen_on(sharding: NamedSharding, tree: Any) -> Any:
+    def relabel(x: jax.Array) -> jax.Array:
+        copies = [shard.data for shard in x.addressable_shards]
+        return jax.make_array_from_single_device_arrays(x.shape, sharding, copies)
+
+    return jax.tree.map(relabel, tree)
