@@ -140,6 +140,9 @@ MODELS = {
     "custom_jvp": custom_layer,
     "custom_vjp": lambda x, w: centred_gradient(x @ w),
     "cond": lambda x, w: lax.cond(w.sum() > 0, layer, lambda x, w: layer(x * x, w), x, w),
+    "cond in a checkpoint": jax.checkpoint(
+        lambda x, w: lax.cond(jnp.sin(w).sum() > 0, layer, lambda x, w: layer(x * x, w), x, w)
+    ),
     "scan": scanned(layer),
     "scan of checkpoints": scanned(jax.checkpoint(layer)),
     "vmap": lambda x, w: jax.vmap(layer, (None, 0))(x, jnp.stack([w, w.T])).sum(0),

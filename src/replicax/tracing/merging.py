@@ -144,6 +144,9 @@ class Merger:
         eqn = meeting.eqns[0]
         if eqn.primitive.name in ("cond", "scan", "while"):
             results = getattr(self, f"_{eqn.primitive.name}")(meeting)
+        elif jaxprs.is_recomputation(eqn):
+            operands = self.collect(slots_of(meeting.inputs, meeting.pairings))
+            results = jaxprs.behind_barrier(operands)
         else:
             # Finishing before each collective keeps, say, only one gathered layer alive.
             operands = self.collect(list(zip(*meeting.inputs)), finish=note_of(eqn) is None)
@@ -214,4 +217,5 @@ def _value(node: Node, values: Mapping[Node, Any]) -> Any:
 
 def _compute(op: Op, values: Mapping[Node, Any]) -> dict[Node, Any]:
     with jax_compat.equation_context(op.eqn):
-        return dict(zip(op.outputs, op.apply([_value(node, values) for node in op.inputs])))
+        operands = [_value(node, values) for node in op.inputs]
+        return dict(zip(op.outputs, jaxprs.bind(op.eqn, operands)))

@@ -6,7 +6,7 @@ collectives and other points that all replicas must reach together.
 
 import collections
 import dataclasses
-from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
+from collections.abc import Generator, Hashable, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import jax
@@ -36,7 +36,6 @@ class Op:
     """Work that needs no other replica, and the traces that contain it."""
 
     eqn: Any
-    apply: Callable[[list[Any]], list[Any]]
     inputs: list[Node]
     outputs: list[Node]
     traces: set[int] = dataclasses.field(default_factory=set)
@@ -177,7 +176,8 @@ class Alignment:
             elif body is None:
                 outputs = yield eqn, operands
             else:
-                outputs = yield from self._walk(trace, body, self._guard(trace, eqn, operands))
+                operands = yield from self._guard(eqn, operands)
+                outputs = yield from self._walk(trace, body, operands)
             env.update(zip(eqn.outvars, outputs))
         return [read(atom) for atom in jaxpr.outvars]
 
@@ -195,26 +195,21 @@ class Alignment:
         key: Hashable = (eqn.primitive, _params_key(eqn), tuple(operands))
         if jax_compat.has_side_effects(eqn):
             key = object()
-        avals = [var.aval for var in eqn.outvars]
-        return self._add(trace, key, Op(eqn, lambda xs: jaxprs.bind(eqn, xs), operands, []), avals)
-
-    def _guard(self, trace: int, eqn: Any, operands: list[Node]) -> list[Node]:
-        indices = jaxprs.recomputed_operands(eqn)
-        if not indices:
-            return operands
-        nodes = [operands[i] for i in indices]
-        op = Op(eqn, jaxprs.behind_barrier, nodes, [])
-        guarded = dict(zip(indices, self._add(trace, object(), op, [n.aval for n in nodes])))
-        return [guarded.get(i, node) for i, node in enumerate(operands)]
-
-    def _add(self, trace: int, key: Hashable, new: Op, avals: Sequence[Any]) -> list[Node]:
-        op = self._table.setdefault(key, new)
-        if op is new:
-            op.outputs = [Node(aval) for aval in avals]
+        if key not in self._table:
+            self._table[key] = Op(eqn, operands, [Node(var.aval) for var in eqn.outvars])
+        op = self._table[key]
         if trace not in op.traces:
             op.traces.add(trace)
             self.segments[-1][trace].append(op)
         return op.outputs
+
+    def _guard(self, eqn: Any, operands: list[Node]) -> Generator[Any, Any, list[Node]]:
+        """Meets at the barrier before a recomputation. In a switch, shared values would differ."""
+        if not jaxprs.is_recomputation(eqn):
+            return operands
+        indices = jaxprs.recomputed_operands(eqn)
+        guarded = dict(zip(indices, (yield eqn, [operands[i] for i in indices])))
+        return [guarded.get(i, node) for i, node in enumerate(operands)]
 
     def _meet(self, arrivals: Sequence[tuple[Any, list[Node]]]) -> Meeting:
         eqns, inputs = [eqn for eqn, _ in arrivals], [nodes for _, nodes in arrivals]
@@ -224,6 +219,9 @@ class Alignment:
         avals = [[var.aval for var in eqn.outvars] for eqn in eqns]
         if first.primitive.name == "scan":
             pairings = self._pair_scans(eqns, avals)
+        elif jaxprs.is_recomputation(first):
+            avals = [[node.aval for node in row] for row in inputs]
+            pairings = pair_up(avals)
         else:
             if first.primitive.name not in ("cond", "while"):
                 self._require_same_operation(eqns, inputs)
