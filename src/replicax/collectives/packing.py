@@ -1,5 +1,6 @@
 """Sums many arrays with few collectives."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -47,6 +48,20 @@ def pack(values: Sequence[jax.Array]) -> jax.Array:
 
 def unpack(packed: jax.Array, shapes: Sequence[Shape]) -> list[jax.Array]:
     return list(map(lax.reshape, lax.split(packed, list(map(math.prod, shapes))), shapes))
+
+
+def member(packed: jax.Array, start: int, shape: Shape, platform: str) -> jax.Array:
+    """One array of a pack."""
+    size = math.prod(shape)
+    if platform != "cpu" or not size:
+        return lax.reshape(lax.slice(packed, (start,), (start + size,)), shape)
+    # XLA compiles equal kernels once. With the offset in its code, each layer's would differ.
+    hidden = lax.optimization_barrier(np.uint32(start))
+    return lax.reshape(lax.dynamic_slice(packed, (hidden,), (size,)), shape)
+
+
+def starts_of(shapes: Sequence[Shape]) -> list[int]:
+    return [0, *itertools.accumulate(map(math.prod, shapes[:-1]))]
 
 
 def sum_all(values: Sequence[jax.Array], group: Group) -> list[jax.Array]:

@@ -75,9 +75,10 @@ class Trace:
         self, state: Mapping[Cell, Sequence[Any]], args: Sequence[Any]
     ) -> tuple[list[Any], dict[Cell, list[Any]]]:
         """Like `replay`, but from and to the Cells' buffers."""
-        if not any(cell.packing for cell in self.cells):
+        packings = [cell.packing for cell in self.cells if cell.packing]
+        if not packings:
             return self.replay(state, args)
-        vectorizer = Vectorizer()
+        vectorizer = Vectorizer(packings[0].replicas.platform)
         unpacked = {
             cell: cell.packing.to_arrays(held, vectorizer.unpack) if cell.packing else held
             for cell, held in state.items()

@@ -56,17 +56,15 @@ class _Plan:
 class Vectorizer:
     """`rule` replays an equation. What it returns is for `rule`, `pack` and `computed` only."""
 
-    def __init__(self) -> None:
+    def __init__(self, platform: str) -> None:
+        self._platform = platform
         # Keys hold ids, so each entry keeps those objects alive.
         self._scalars: dict[Any, tuple[Any, Sequence[Any]]] = {}
         self._plans: dict[tuple[int, ...], tuple[_Plan, Sequence[Any]]] = {}
 
     def unpack(self, vector: Any, shapes: Sequence[Shape]) -> list[Any]:
-        members, start = [], 0
-        for shape in shapes:
-            members.append(_Member(shape, vector=vector, start=start))
-            start += math.prod(shape)
-        return members
+        places = zip(shapes, packing.starts_of(shapes))
+        return [_Member(shape, vector=vector, start=start) for shape, start in places]
 
     def pack(self, members: Sequence[Any]) -> jax.Array:
         return self._built(self._plan(members), sum(math.prod(_shape(x)) for x in members))
@@ -75,8 +73,7 @@ class Vectorizer:
         if not isinstance(x, _Later):
             return x
         if x.value is None and isinstance(x, _Member):
-            flat = lax.slice(x.vector, (x.start,), (x.start + math.prod(x.shape),))
-            x.value = lax.reshape(flat, x.shape)
+            x.value = packing.member(x.vector, x.start, x.shape, self._platform)
         elif x.value is None and isinstance(x, _Result):
             x.value = _apply(x.eqn, list(map(self.computed, x.operands)))
         return x.value

@@ -36,7 +36,7 @@ class Packing:
     def __init__(
         self, layouts: Sequence[Layout], packs: Sequence[Sequence[int]], replicas: ReplicaMesh
     ) -> None:
-        self._replicas, self._packs = replicas, packs
+        self.replicas, self._packs = replicas, packs
         self._shapes = tuple(tuple(layouts[i].shape for i in pack) for pack in packs)
         self._packed = [i for pack in packs for i in pack]
         self._loose = sorted(set(range(len(layouts))) - set(self._packed))
@@ -84,10 +84,11 @@ class Packing:
     def unpacked(self, buffers: Sequence[jax.Array]) -> list[jax.Array]:
         """`to_arrays` outside a trace. It needs no other host."""
         packs = buffers[: len(self._packs)]
-        return self._in_order(self._on_this_host(_unpack_each, packs, self._shapes), buffers)
+        members = self._on_this_host(_unpack_each, packs, self._shapes, self.replicas.platform)
+        return self._in_order(members, buffers)
 
     def _on_this_host(self, fn: Callable[..., Any], inputs: Any, *static: Any) -> list[jax.Array]:
-        replicas = self._replicas
+        replicas = self.replicas
         local = everywhere = replicas.replicated
         if not everywhere.is_fully_addressable:
             local = NamedSharding(replicas.mesh.local_mesh, PartitionSpec())
@@ -104,8 +105,12 @@ def _pack_each(members: Sequence[Sequence[jax.Array]]) -> list[jax.Array]:
     return list(map(packing.pack, members))
 
 
-def _unpack_each(packs: Sequence[jax.Array], shapes: Sequence[Any]) -> list[jax.Array]:
-    return [x for each in map(packing.unpack, packs, shapes) for x in each]
+def _unpack_each(packs: Sequence[jax.Array], shapes: Sequence[Any], platform: str) -> list[Any]:
+    return [
+        packing.member(pack, start, shape, platform)
+        for pack, each in zip(packs, shapes)
+        for start, shape in zip(packing.starts_of(each), each)
+    ]
 
 
 def _seen_on(sharding: NamedSharding, tree: Any) -> Any:
