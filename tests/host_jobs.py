@@ -11,10 +11,9 @@ import tempfile
 import textwrap
 import traceback
 
-import cloudpickle
-
 import replicax as rx
 from replicax.cluster.address import free_addresses
+from replicax.core.pickling import pickle_code
 
 
 def _serve(address):
@@ -26,7 +25,7 @@ def _serve(address):
                 answer = pickle.loads(call)(strategy), None
             except BaseException:  # pytest's failures are no Exceptions.
                 answer = None, traceback.format_exc()
-            parent.send_bytes(cloudpickle.dumps(answer))
+            parent.send_bytes(pickle_code(answer))
 
 
 class Job:
@@ -55,19 +54,15 @@ class Job:
         """What `fn(strategy)` returns in each process."""
         if not self._connections:
             self._start()
-        module = sys.modules[getattr(fn, "func", fn).__module__]
-        cloudpickle.register_pickle_by_value(module)
         try:
             for connection in self._connections:
-                connection.send_bytes(cloudpickle.dumps(fn))
+                connection.send_bytes(pickle_code(fn))
             answers = [pickle.loads(connection.recv_bytes()) for connection in self._connections]
             errors = [f"In worker {i}: {error}" for i, (_, error) in enumerate(answers) if error]
             assert not errors, "\n".join(errors)
         except BaseException:
             self._stop()  # The hosts may be out of step now.
             raise
-        finally:
-            cloudpickle.unregister_pickle_by_value(module)
         return [result for result, _ in answers]
 
     def _stop(self):

@@ -1,5 +1,6 @@
 """`replicax launch` and `rx.launch`, mostly with scripts that need no JAX."""
 
+import dataclasses
 import json
 import os
 import signal
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import time
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import psutil
@@ -144,12 +146,18 @@ def test_bad_command_lines(args, shown, capsys):
 def test_launch_returns_each_workers_result():
     offset = jnp.arange(2)
 
-    def work():
-        import jax
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class State:  # As a notebook would define it.
+        x: jax.Array
 
-        return offset + rx.TFConfigClusterResolver().task_id, jax.local_device_count()
+    def work():
+        task = rx.TFConfigClusterResolver().task_id
+        return jax.tree.map(lambda x: x + task, State(offset)), jax.local_device_count()
 
     (first, devices), (second, _) = rx.launch(work, workers=2, devices_per_worker=3)
+    assert type(first) is State
+    first, second = first.x, second.x
     assert type(first) is np.ndarray
     assert (first.tolist(), second.tolist(), devices) == ([0, 1], [1, 2], 3)
 

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.machinery
 import io
 import pathlib
 import pickle
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import cloudpickle
 import jax
 import numpy as np
 
@@ -21,6 +19,7 @@ from replicax.cluster.startup import connect
 from replicax.cluster.tf_config import TFConfigClusterResolver
 from replicax.cluster.timeouts import Timeouts
 from replicax.core import arrays
+from replicax.core.pickling import CodePickler, pickle_code
 
 # Settings that change results, which the caller may have made in code and not in the environment.
 _SETTINGS = (
@@ -32,7 +31,7 @@ _SETTINGS = (
 )
 
 
-class _CallPickler(cloudpickle.Pickler):
+class _CallPickler(CodePickler):
     holds_arrays = False
 
     def reducer_override(self, obj: Any) -> Any:
@@ -40,7 +39,7 @@ class _CallPickler(cloudpickle.Pickler):
         return super().reducer_override(obj)
 
 
-class _ResultPickler(cloudpickle.Pickler):
+class _ResultPickler(CodePickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, jax.Array) and not arrays.is_key(obj.dtype):
             return np.array, (np.asarray(obj),)
@@ -51,8 +50,7 @@ def write_call(folder: pathlib.Path, fn: Callable[[], Any]) -> None:
     """In the parent."""
     pickler = _CallPickler(buffer := io.BytesIO())
     try:
-        with _by_value_unless_importable(getattr(fn, "func", fn)):
-            pickler.dump(fn)
+        pickler.dump(fn)
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(
             f"launch cannot send the function to other processes: {error}. Make strategies, "
@@ -79,7 +77,7 @@ def main() -> None:
     except Exception as error:
         (folder / f"traceback {index}").write_text(traceback.format_exc(), "utf-8", "replace")
         with contextlib.suppress(Exception):
-            (folder / f"error {index}").write_bytes(cloudpickle.dumps(error))
+            (folder / f"error {index}").write_bytes(pickle_code(error))
         raise
 
 
@@ -96,29 +94,3 @@ def read_results(folder: pathlib.Path, workers: int, failure: Exit | None) -> li
         if not result.exists():
             raise RuntimeError(f"worker {index} exited without a result. Return; do not exit.")
     return [pickle.loads(result.read_bytes()) for result in results]
-
-
-@contextlib.contextmanager
-def _by_value_unless_importable(fn: Any) -> Iterator[None]:
-    """A module loaded from a path, as pytest may load one, is not there for a child to import."""
-    module = sys.modules.get(getattr(fn, "__module__", ""))
-    registered = cloudpickle.list_registry_pickle_by_value()
-    if module is None or module.__name__ in registered or _is_importable(module):
-        yield
-        return
-    cloudpickle.register_pickle_by_value(module)
-    try:
-        yield
-    finally:
-        cloudpickle.unregister_pickle_by_value(module)
-
-
-def _is_importable(module: Any) -> bool:
-    if getattr(module, "__file__", None) is None:
-        return True
-    path: Any = sys.path
-    for part in module.__name__.split("."):
-        if not path or (spec := importlib.machinery.PathFinder.find_spec(part, path)) is None:
-            return False
-        path = spec.submodule_search_locations and list(spec.submodule_search_locations)
-    return spec is not None and spec.origin == module.__file__

@@ -18,6 +18,8 @@ from typing import IO
 _POLL_SECONDS = 0.02
 _LONGEST_LINE = 1 << 20
 _LINE = re.compile(r"[^\r\n]*(?:\r?\n|\r(?=[^\n]))")
+# gloo prints this for every device and group, and has no setting against it.
+_NOISE = re.compile(r"\[Gloo\] Rank \d+ is connected to (\d+) peer ranks\. [\w ]+ : \1\n")
 
 # Asks Linux to kill the child when the launcher dies, then becomes the real command. A
 # `preexec_fn` would do the same, but is unsafe in a parent that has JAX's threads.
@@ -176,7 +178,7 @@ class _Relay:
     def _write(self, lines: list[str]) -> None:
         stream = getattr(sys, self._stream)
         encoding = getattr(stream, "encoding", None) or "utf-8"
-        text = "".join(self._prefix + line for line in lines)
+        text = "".join(self._prefix + line for line in lines if not _NOISE.fullmatch(line))
         with contextlib.suppress(BrokenPipeError):  # `| head` must not end the job.
             stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
             stream.flush()

@@ -15,13 +15,13 @@ class Timeouts:
     """Seconds until the job fails because a host has not started, is silent, or is stuck."""
 
     startup: float = 300.0
-    heartbeat: float = 15.0
+    heartbeat: float = 20.0
     stuck: float = 600.0
 
     @property
     def silence(self) -> float:
-        """When a silent host is named, ahead of the abort by JAX, which names none."""
-        return max(self.heartbeat / 2, 2)
+        """When a silent host is named, ahead of JAX, which may abort after half the time-out."""
+        return max(0.4 * self.heartbeat, 2)
 
     @classmethod
     def choose(cls, **given: float | None) -> Timeouts:

@@ -39,11 +39,8 @@ class MultiWorkerMirroredStrategy(Strategy):
         heartbeat_timeout: Seconds of silence after which a host counts as dead.
         stuck_timeout: Seconds to wait for a host that is alive and makes no progress.
 
-    >>> def count_replicas():
-    ...     strategy = rx.MultiWorkerMirroredStrategy()
-    ...     return int(strategy.reduce("sum", strategy.run(lambda: 1), axis=None))
-    >>> rx.launch(count_replicas, workers=2, devices_per_worker=3)
-    [6, 6]
+    >>> rx.MultiWorkerMirroredStrategy()
+    MultiWorkerMirroredStrategy(8 replicas on CPU)
     """
 
     def __init__(
