@@ -8,6 +8,7 @@ Each figure is a ratio within one run. Contenders are timed in turns, in the sam
 import functools
 import statistics
 import sys
+import threading
 import time
 import timeit
 
@@ -17,16 +18,17 @@ import replicax as rx
 from benchmarks.contenders import Job, with_jax
 from benchmarks.contenders.jax_model import ADAM, example_losses
 from benchmarks.contenders.with_replicax import training_step
-from benchmarks.timing import ROUNDS, timer_of
+from benchmarks.timing import timer_of
 from benchmarks.workloads import WORKLOADS
 from replicax.tracing.arguments import Arguments
 
-STEPS = {"deep": 40, "wide": 6}  # In a round. Both processes must take the same number.
+ROUNDS = 41
+STEPS = {"deep": 15, "wide": 3}  # In a round. Both processes must take the same number.
 
 
-def samples_in_turns(timers, calls):
+def samples_in_turns(timers, calls, rounds=ROUNDS):
     samples, order = {name: [] for name in timers}, list(timers)
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name in order:
             samples[name].append(timers[name](calls))
         order.reverse()
@@ -35,9 +37,10 @@ def samples_in_turns(timers, calls):
 
 def report(what, numerators, denominators, target):
     ratios = [a / b for a, b in zip(numerators, denominators)]
+    low, middle, high = statistics.quantiles(ratios)
     times = [f"{1e3 * statistics.median(each):.3g} ms" for each in (numerators, denominators)]
     print(
-        f"{what}: {statistics.median(ratios):.3g} ({min(ratios):.3g} to {max(ratios):.3g}), "
+        f"{what}: {middle:.3g} (quartiles {low:.3g} and {high:.3g}), "
         f"target {target}; {' against '.join(times)}"
     )
 
@@ -71,7 +74,15 @@ def _time_step(strategy, hosts, job, name):
 
     timers = {"ours": ours, "unchecked": unchecked, "checks": checks}
     timers["by hand"] = timer_of(by_hand.step, by_hand.finish)
-    return samples_in_turns(timers, STEPS[name])
+    started, used = time.perf_counter(), watchdog_seconds()
+    samples = samples_in_turns(timers, STEPS[name])
+    return samples | {"watchdog": (watchdog_seconds() - used) / (time.perf_counter() - started)}
+
+
+def watchdog_seconds():
+    """The processor time of the threads that report to the chief and watch the hosts."""
+    threads = [thread for thread in threading.enumerate() if thread.name.startswith("replicax-")]
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in threads)
 
 
 def step():
@@ -80,6 +91,7 @@ def step():
         report(f"{name}, replicax / hand-written", times["ours"], times["by hand"], "at most 1.10")
         report(f"{name}, checks on / off", times["ours"], times["unchecked"], "at most 1.02")
         report(f"{name}, checks alone / step", times["checks"], times["ours"], "at most 0.02")
+        print(f"{name}, the chief's watchdog threads use {times['watchdog']:.2%} of a core")
 
 
 def time_inputs():
@@ -97,7 +109,7 @@ def time_inputs():
     timer(None, 3)
     even = rx.InputOptions(even_batches=True)
     timers = {"agreed": functools.partial(timer, None), "declared": functools.partial(timer, even)}
-    return samples_in_turns(timers, 60)
+    return samples_in_turns(timers, 40)
 
 
 def inputs():
@@ -125,7 +137,7 @@ def time_tracing():
         strategy._program(step, Arguments((batch,), None)).lower()
         return time.perf_counter() - start
 
-    return samples_in_turns({count: functools.partial(timer, count) for count in (8, 256)}, 1)
+    return samples_in_turns({count: functools.partial(timer, count) for count in (8, 256)}, 1, 9)
 
 
 def tracing():

@@ -137,7 +137,7 @@ def in_new_buffers(arrays: list[jax.Array]) -> list[jax.Array]:
 def _copy_own_parts(array: jax.Array) -> jax.Array:
     if is_key(array.dtype):
         data = _copy_own_parts(jax.random.key_data(array))
-        return jax.random.wrap_key_data(data, dtype=array.dtype)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
     parts = jax.device_put([shard.data for shard in array.addressable_shards], may_alias=False)
     return jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts)
 
