@@ -229,7 +229,7 @@ def describe_silence(hosts: str, timeouts: Timeouts) -> str:
     """The warning for hosts that have stopped reporting."""
     return (
         f"No sign of life from {hosts} for {timeouts.silence:.0f} s. If it is frozen or cut off, "
-        f"the job ends after {timeouts.heartbeat:g} s."
+        f"the job ends within {timeouts.heartbeat:g} s."
     )
 
 

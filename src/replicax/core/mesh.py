@@ -120,7 +120,7 @@ class ReplicaMesh:
 
 
 def own_copy(array: Any) -> Any:
-    """This host's copy of an array that several hosts hold whole. Any other is returned as it is."""
+    """This host's copy of an array that several hosts hold whole. Any other stays as it is."""
     is_concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
     if is_concrete and not array.is_fully_addressable and array.is_fully_replicated:
         return array.addressable_data(0)

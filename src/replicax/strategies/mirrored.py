@@ -7,6 +7,7 @@ import jax
 from jax.sharding import Mesh
 
 from replicax.core.devices import DeviceLike, resolve_devices
+from replicax.core.hosts import Hosts
 from replicax.core.mesh import DEFAULT_AXIS_NAME, AxisName, ReplicaMesh
 from replicax.strategies.base import Strategy
 
@@ -37,12 +38,7 @@ class MirroredStrategy(Strategy):
         axis_name: AxisName = DEFAULT_AXIS_NAME,
     ) -> None:
         _check_cross_device_ops(cross_device_ops)
-        if mesh is None:
-            if not isinstance(axis_name, str):
-                raise ValueError(f"axis_name={axis_name!r} needs a `mesh` that has those axes.")
-            replicas = ReplicaMesh.over(resolve_devices(devices), axis_name)
-        else:
-            replicas = _on_mesh(mesh, axis_name, devices)
+        replicas = replicas_on(devices, mesh, axis_name)
         if jax.process_count() > 1 and not replicas.replicated.is_fully_addressable:
             raise ValueError(
                 "Some of these devices belong to other processes, but MirroredStrategy is for one "
@@ -51,7 +47,14 @@ class MirroredStrategy(Strategy):
         super().__init__(replicas, variable_partitioner=variable_partitioner)
 
 
-def _on_mesh(mesh: Any, axis_name: AxisName, devices: Any) -> ReplicaMesh:
+def replicas_on(
+    devices: Any, mesh: Any, axis_name: AxisName, hosts: Hosts | None = None
+) -> ReplicaMesh:
+    """The replicas that a strategy's arguments ask for."""
+    if mesh is None:
+        if not isinstance(axis_name, str):
+            raise ValueError(f"axis_name={axis_name!r} needs a `mesh` that has those axes.")
+        return ReplicaMesh.over(resolve_devices(devices), axis_name, hosts)
     if devices is not None:
         raise ValueError("Pass `devices` or `mesh`, not both: a mesh names its devices.")
     if not isinstance(mesh, Mesh):
@@ -59,7 +62,7 @@ def _on_mesh(mesh: Any, axis_name: AxisName, devices: Any) -> ReplicaMesh:
     resolve_devices(list(mesh.devices.flat))
     if axis_name == DEFAULT_AXIS_NAME and len(mesh.axis_names) == 1:
         (axis_name,) = mesh.axis_names
-    return ReplicaMesh(mesh, axis_name if isinstance(axis_name, str) else tuple(axis_name))
+    return ReplicaMesh(mesh, axis_name if isinstance(axis_name, str) else tuple(axis_name), hosts)
 
 
 def _check_cross_device_ops(given: Any) -> None:

@@ -16,6 +16,7 @@ from replicax.core.hosts import Hosts
 from replicax.core.mesh import DEFAULT_AXIS_NAME, AxisName, ReplicaMesh
 from replicax.core.values import ReplicaSpec
 from replicax.strategies.base import Strategy
+from replicax.strategies.mirrored import replicas_on
 from replicax.variables.partitioners import Partitioner, require_partitioner
 
 MeshLike = Mesh | Callable[[], Mesh]
@@ -73,18 +74,9 @@ def replicas_on_hosts(
     hosts: Hosts, mesh: MeshLike | None, axis_name: AxisName, devices: Callable[[], Any]
 ) -> ReplicaMesh:
     """The replicas of `mesh`, or else one on each of `devices()`, once all hosts agree on them."""
-    if mesh is None:
-        if not isinstance(axis_name, str):
-            raise ValueError(f"axis_name={axis_name!r} needs a `mesh` that has those axes.")
-        replicas = ReplicaMesh.over(devices(), axis_name, hosts)
-    else:
-        mesh = mesh if isinstance(mesh, Mesh) or not callable(mesh) else mesh()
-        if not isinstance(mesh, Mesh):
-            raise TypeError(f"`mesh` must be a `jax.sharding.Mesh`, but is {mesh!r:.80}.")
-        if axis_name == DEFAULT_AXIS_NAME and len(mesh.axis_names) == 1:
-            (axis_name,) = mesh.axis_names
-        axes = axis_name if isinstance(axis_name, str) else tuple(axis_name)
-        replicas = ReplicaMesh(mesh, axes, hosts)
+    if callable(mesh) and not isinstance(mesh, Mesh):
+        mesh = mesh()
+    replicas = replicas_on(devices() if mesh is None else None, mesh, axis_name, hosts)
     if hosts.count > 1:
         ids, shape = replicas.mesh.device_ids.ravel().tolist(), dict(replicas.mesh.shape)
         hosts.announce(f"make a strategy along {axis_name!r} of {shape} on the devices {ids}")
