@@ -3,6 +3,8 @@
 import jax
 import numpy as np
 import optax
+from jax._src import distributed, xla_bridge
+from jax._src.lib import _jax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -16,8 +18,6 @@ def mesh_for(job):
     if job.platform == "cpu":
         jax.config.update("jax_num_cpu_devices", job.replicas // job.processes)
     if job.processes > 1 and not jax.distributed.is_initialized():
-        from replicax.core.jax_compat import bind_cpu_collectives
-
         jax.distributed.initialize(
             job.addresses[0],
             job.processes,
@@ -25,8 +25,14 @@ def mesh_for(job):
             cluster_detection_method="deactivate",
             coordinator_bind_address=job.addresses[0],
         )
-        bind_cpu_collectives("127.0.0.1")
+        xla_bridge.register_backend_factory("cpu", _cpu_on_loopback, fail_quietly=False)
     return Mesh(np.array(jax.devices()), (AXIS,))
+
+
+def _cpu_on_loopback():
+    """JAX's own CPU client, except that gloo does not look up the host's name."""
+    gloo = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname="127.0.0.1")
+    return xla_bridge.make_cpu_client(gloo)
 
 
 def _step(workload, combine):

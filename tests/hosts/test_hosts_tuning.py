@@ -1,7 +1,12 @@
-"""Packed Variables across real processes."""
+"""What makes steps fast, across real processes."""
+
+import contextlib
+import os
+import sys
 
 import jax
 import numpy as np
+import pytest
 
 import replicax as rx
 
@@ -23,3 +28,15 @@ def test_one_host_alone_can_read_a_packed_variable(hosts):
 
     first, second = ([i * (hosts.replicas + 1.0) ** n for i in range(1, 10)] for n in (1, 2))
     assert hosts(work) == [[first, second, second]] + [[second]] * (hosts.workers - 1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The scheduling policy is Linux's.")
+def test_only_the_network_thread_gives_way(two_hosts):
+    def work(strategy):
+        policies = []
+        for thread in os.listdir("/proc/self/task"):
+            with contextlib.suppress(ProcessLookupError):
+                policies.append(os.sched_getscheduler(int(thread)))
+        return os.sched_getscheduler(0), policies.count(os.SCHED_BATCH)
+
+    assert two_hosts(work) == [(os.SCHED_OTHER, 1)] * 2
