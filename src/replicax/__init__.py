@@ -1,24 +1,8 @@
 """The tf.distribute programming model on JAX."""
 
-from . import collective_ops as collective_ops
-from . import compat as compat
-from .auto import auto_strategy as auto_strategy
-from .cluster.launch import launch as launch
-from .cluster.resolvers import ClusterResolver as ClusterResolver
-from .cluster.resolvers import SimpleClusterResolver as SimpleClusterResolver
-from .cluster.resolvers import UnionResolver as UnionResolver
-from .cluster.slurm import SlurmClusterResolver as SlurmClusterResolver
-from .cluster.spec import ClusterSpec as ClusterSpec
-from .cluster.tf_config import TFConfigClusterResolver as TFConfigClusterResolver
-from .cluster.tpu import TPUClusterResolver as TPUClusterResolver
-from .coordinator.cluster_coordinator import ClusterCoordinator as ClusterCoordinator
-from .coordinator.local_cluster import local_cluster as local_cluster
-from .coordinator.per_worker import PerWorkerValue as PerWorkerValue
-from .coordinator.per_worker import PerWorkerValues as PerWorkerValues
-from .coordinator.remote_value import RemoteValue as RemoteValue
-from .coordinator.server import Server as Server
-from .coordinator.strategy import ParameterServerStrategy as ParameterServerStrategy
-from .coordinator.worker_context import get_current_worker_index as get_current_worker_index
+import typing as _typing
+
+from .core import lazy as _lazy
 from .core.devices import set_cpu_device_count as set_cpu_device_count
 from .core.enums import ReduceOp as ReduceOp
 from .core.enums import VariableAggregation as VariableAggregation
@@ -26,7 +10,6 @@ from .core.enums import VariableSynchronization as VariableSynchronization
 from .core.values import Mirrored as Mirrored
 from .core.values import PerReplica as PerReplica
 from .core.values import ValueContext as ValueContext
-from .explanation.explain import explain as explain
 from .inputs.dataset import DistributedDataset as DistributedDataset
 from .inputs.iterator import DistributedIterator as DistributedIterator
 from .inputs.options import InputContext as InputContext
@@ -44,17 +27,13 @@ from .strategies.context import require_replica_context as require_replica_conte
 from .strategies.context import set_strategy as set_strategy
 from .strategies.extended import StrategyExtended as StrategyExtended
 from .strategies.mirrored import MirroredStrategy as MirroredStrategy
-from .strategies.multi_worker import MultiWorkerMirroredStrategy as MultiWorkerMirroredStrategy
 from .strategies.named_axis import replica_context as replica_context
 from .strategies.one_device import OneDeviceStrategy as OneDeviceStrategy
 from .strategies.replica_context import ReplicaContext as ReplicaContext
-from .strategies.tpu import TPUStrategy as TPUStrategy
 from .tracing.function import function as function
-from .training.checkpoints.manager import CheckpointManager as CheckpointManager
 from .training.keys import KeyStream as KeyStream
 from .training.losses import compute_average_loss as compute_average_loss
 from .training.losses import scale_regularization_loss as scale_regularization_loss
-from .training.optimizer import on_servers as _on_servers  # noqa: F401  Registers its Optimizer.
 from .training.optimizer.optimizer import Optimizer as Optimizer
 from .variables.embedding import IndexedSlices as IndexedSlices
 from .variables.embedding import embedding_lookup as embedding_lookup
@@ -71,7 +50,64 @@ from .variables.shard import unshard as unshard
 from .variables.variable import Variable as Variable
 from .variables.variable import create_mirrored_variable as create_mirrored_variable
 
-experimental_get_current_worker_index = get_current_worker_index
+if _typing.TYPE_CHECKING:
+    from . import collective_ops as collective_ops
+    from . import compat as compat
+    from .auto import auto_strategy as auto_strategy
+    from .cluster.launch import launch as launch
+    from .cluster.resolvers import ClusterResolver as ClusterResolver
+    from .cluster.resolvers import SimpleClusterResolver as SimpleClusterResolver
+    from .cluster.resolvers import UnionResolver as UnionResolver
+    from .cluster.slurm import SlurmClusterResolver as SlurmClusterResolver
+    from .cluster.spec import ClusterSpec as ClusterSpec
+    from .cluster.tf_config import TFConfigClusterResolver as TFConfigClusterResolver
+    from .cluster.tpu import TPUClusterResolver as TPUClusterResolver
+    from .coordinator.cluster_coordinator import ClusterCoordinator as ClusterCoordinator
+    from .coordinator.local_cluster import local_cluster as local_cluster
+    from .coordinator.per_worker import PerWorkerValue as PerWorkerValue
+    from .coordinator.per_worker import PerWorkerValues as PerWorkerValues
+    from .coordinator.remote_value import RemoteValue as RemoteValue
+    from .coordinator.server import Server as Server
+    from .coordinator.strategy import ParameterServerStrategy as ParameterServerStrategy
+    from .coordinator.worker_context import get_current_worker_index as get_current_worker_index
+    from .explanation.explain import explain as explain
+    from .strategies.multi_worker import MultiWorkerMirroredStrategy as MultiWorkerMirroredStrategy
+    from .strategies.tpu import TPUStrategy as TPUStrategy
+    from .training.checkpoints.manager import CheckpointManager as CheckpointManager
+
+    experimental_get_current_worker_index = get_current_worker_index
+
+# Most training on one machine needs none of these, so they are imported on first use.
+_ON_FIRST_USE = {
+    "collective_ops": ".collective_ops",
+    "compat": ".compat",
+    "auto_strategy": ".auto:auto_strategy",
+    "launch": ".cluster.launch:launch",
+    "ClusterResolver": ".cluster.resolvers:ClusterResolver",
+    "SimpleClusterResolver": ".cluster.resolvers:SimpleClusterResolver",
+    "UnionResolver": ".cluster.resolvers:UnionResolver",
+    "SlurmClusterResolver": ".cluster.slurm:SlurmClusterResolver",
+    "ClusterSpec": ".cluster.spec:ClusterSpec",
+    "TFConfigClusterResolver": ".cluster.tf_config:TFConfigClusterResolver",
+    "TPUClusterResolver": ".cluster.tpu:TPUClusterResolver",
+    "ClusterCoordinator": ".coordinator.cluster_coordinator:ClusterCoordinator",
+    "local_cluster": ".coordinator.local_cluster:local_cluster",
+    "PerWorkerValue": ".coordinator.per_worker:PerWorkerValue",
+    "PerWorkerValues": ".coordinator.per_worker:PerWorkerValues",
+    "RemoteValue": ".coordinator.remote_value:RemoteValue",
+    "Server": ".coordinator.server:Server",
+    "ParameterServerStrategy": ".coordinator.strategy:ParameterServerStrategy",
+    "get_current_worker_index": ".coordinator.worker_context:get_current_worker_index",
+    "explain": ".explanation.explain:explain",
+    "MultiWorkerMirroredStrategy": ".strategies.multi_worker:MultiWorkerMirroredStrategy",
+    "TPUStrategy": ".strategies.tpu:TPUStrategy",
+    "CheckpointManager": ".training.checkpoints.manager:CheckpointManager",
+    "experimental_get_current_worker_index": ".coordinator.worker_context:get_current_worker_index",
+}
+
 experimental_set_strategy = set_strategy
 
 __version__ = "0.1.0"
+
+if not _typing.TYPE_CHECKING:
+    __all__, __getattr__, __dir__ = _lazy.attach(globals(), _ON_FIRST_USE)

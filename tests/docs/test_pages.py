@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import inspect
 import operator
 import re
 import types
@@ -40,7 +41,7 @@ def test_names_and_files_exist_and_unrun_examples_parse(page):
 def test_the_reference_has_every_public_name():
     listed = re.findall(r"^::: replicax\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
     documented = [getattr(rx, name) for name in listed]
-    for name, value in vars(rx).items():
+    for name, value in inspect.getmembers(rx):
         if not name.startswith("_") and not isinstance(value, types.ModuleType):
             assert value in documented, f"docs/api.md lacks {name}"
             assert value.__doc__, f"{name} has no docstring"

@@ -39,7 +39,7 @@ def describe_class(name, cls):
 
 
 def public_api():
-    names = {k: v for k, v in vars(rx).items() if not isinstance(v, types.ModuleType)}
+    names = {k: v for k, v in inspect.getmembers(rx) if not isinstance(v, types.ModuleType)}
     for module in ("collective_ops", "compat"):
         held = getattr(rx, module)
         names |= {f"{module}.{name}": getattr(held, name) for name in held.__all__}

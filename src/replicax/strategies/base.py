@@ -55,7 +55,6 @@ class Strategy:
     """Says where replicas run and Variables live. Make one of its subclasses."""
 
     _variable_class: type[Variable] = Variable
-    _optimizer_class: Any = None  # What `rx.Optimizer` makes for this strategy's Variables.
     _has_copy_per_replica = True
     _parameter_device: Device | None = None
     _first_key_stream = 0  # Keeps the random keys of independent workers apart.

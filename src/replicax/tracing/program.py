@@ -12,7 +12,6 @@ from replicax.core.context import current
 from replicax.core.mesh import ReplicaMesh, in_new_buffers, outside_user_mesh
 from replicax.core.values import Mirrored, ReplicaSpec
 from replicax.tracing.arguments import Arguments
-from replicax.tracing.digest import describe_call
 from replicax.tracing.trace import Trace
 from replicax.variables import access
 from replicax.variables.cell import Cell, state_lock
@@ -74,7 +73,11 @@ class Program:
             options = jax_compat.CPU_OPTIONS_FOR_LEAST_MEMORY
             self.compiled = self._jit(on_buffers, self._buffer_types, compiler_options=options)
         self.line: int | None = None  # Where the function is defined, which tells lambdas apart.
-        self._call = describe_call(arguments, trace, replicas) if replicas.hosts.count > 1 else ""
+        self._call = ""
+        if replicas.hosts.count > 1:
+            from replicax.tracing.digest import describe_call
+
+            self._call = describe_call(arguments, trace, replicas)
 
     def _jit(self, body: Body, types_of: Callable[[Cell], Any], **options: Any) -> Any:
         written, read = self.written, self.read

@@ -16,7 +16,6 @@ from replicax.coordinator.storage.changes import Write
 from replicax.coordinator.storage.layout import Layout, Leaf
 from replicax.coordinator.storage.store import NoValueError
 from replicax.coordinator.storage.update import Form, Rule, Slot, Update
-from replicax.coordinator.strategy import ParameterServerStrategy
 from replicax.coordinator.variables.gradients import GradientSplitter, servers_of
 from replicax.coordinator.variables.mirror import from_bits, to_bits
 from replicax.coordinator.variables.variable import ServerVariable, stored_type
@@ -119,9 +118,6 @@ class ServerOptimizer(Optimizer, Shippable):
     def _parcel_for(self, shipper: Shipper) -> Parcel:
         self._strategy._require_own(shipper, "The Optimizer")
         return self._parcel
-
-
-ParameterServerStrategy._optimizer_class = ServerOptimizer
 
 
 def _slots(variable: Any) -> list[Slot]:

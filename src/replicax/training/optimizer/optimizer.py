@@ -45,8 +45,11 @@ class Optimizer(Stateful):
 
     def __new__(cls, transformation: Any = None, variables: Any = None, **_: Any) -> "Optimizer":
         strategy = _strategy_of(variables)
-        chosen = cls is Optimizer and strategy is not None and strategy._optimizer_class
-        return object.__new__(chosen or cls)
+        if cls is Optimizer and strategy is not None and strategy._variable_class is not Variable:
+            from replicax.training.optimizer.on_servers import ServerOptimizer
+
+            return object.__new__(ServerOptimizer)
+        return object.__new__(cls)
 
     def __init__(
         self,
