@@ -240,3 +240,28 @@ def test_threads_can_read_and_step_at_once():
     for thread in threads:
         thread.join()
     assert (len(seen), int(v)) == (300, 300)
+
+
+def scanned(fn):
+    return lambda x: lax.scan(lambda x, _: (fn(x), None), x, length=1)[0]
+
+
+@pytest.mark.parametrize(
+    "wrap", [scanned, jax.checkpoint, lambda f: lambda x: jax.vmap(f)(x[None])[0]]
+)
+def test_reads_in_a_cond_that_jax_cannot_transform_with_refs(wrap):
+    strategy = mirrored(2)
+    v, calls = variable(strategy, 2.0), variable(strategy, 0)
+    slope = jax.jit(jax.grad(wrap(lambda x: lax.cond(x > 0, lambda: x * v, lambda: x))))
+
+    def step():
+        before = slope(1.0)
+        scanned(lambda x: x + calls.assign_add(1))(0)
+        v.assign(3 * v)
+        return before, slope(1.0)
+
+    assert [local(strategy, strategy.run(step))[0] for _ in range(2)] == [(2, 6), (6, 18)]
+    assert int(calls) == 2
+    write = wrap(lambda x: lax.cond(x > 0, lambda: x * v.assign(1.0), lambda: x))
+    with pytest.raises(RuntimeError, match="jnp.where"):
+        strategy.run(lambda: jax.grad(write)(1.0))

@@ -236,3 +236,38 @@ def test_merge_call_weighs_rows_and_sums_python_numbers():
 
     for got in on_each([[1.0, 2.0], [6.0], []], lambda ctx, x: ctx.merge_call(merge, (x, len(x)))):
         assert [x.tolist() for x in got] == [3, 3, [1, 2, 6]]
+
+
+def test_a_cond_on_a_variable_inside_a_checkpoint():
+    def gradient(strategy):
+        v = variable(strategy, 1.0)
+
+        @jax.checkpoint
+        def block(x, w):
+            return lax.cond(v > w[0, 0], layer, lambda x, w: layer(x * x, w), x, w)
+
+        def step(x):
+            return jax.grad(lambda w: rx.compute_average_loss(jnp.sin(block(x, w) + x)))(W)
+
+        return strategy.reduce(
+            "sum", strategy.run(step, tuple(strategy.distribute_dataset([ROWS])))
+        )
+
+    assert_close(gradient(mirrored(3)), gradient(rx.get_strategy()), atol=1e-5)
+
+
+def test_a_write_in_a_differentiated_cond_beside_an_empty_replica():
+    def results(strategy):
+        v = variable(strategy, 0.0, aggregation="sum")
+
+        def branch(x, w):
+            y = lax.map(lambda row: jnp.sin(row @ w), x)
+            return y * v.assign_add(y.sum()).value
+
+        def loss(w, x):
+            return rx.compute_average_loss(lax.cond(w[0, 0] > 0, branch, layer, x, w))
+
+        (x,) = strategy.distribute_dataset([ROWS[:3]])
+        return strategy.reduce("sum", strategy.run(jax.grad(loss), (abs(W), x))), v.numpy()
+
+    assert_close(results(mirrored(4)), results(rx.get_strategy()), atol=1e-5)

@@ -45,10 +45,15 @@ def entered(**fields: Any) -> Iterator[None]:
         vars(current).update(saved)
 
 
+def new_trace_key() -> contextlib.AbstractContextManager[Any]:
+    """Within this, JAX reuses no earlier trace of a function."""
+    return _trace_key(next(_trace_keys))
+
+
 @contextlib.contextmanager
 def entered_for_tracing(**fields: Any) -> Iterator[None]:
     """Like `entered`, and a `jax.jit` called inside reuses no trace from another context."""
-    with _trace_key(next(_trace_keys)), entered(**fields):
+    with new_trace_key(), entered(**fields):
         yield
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 from jax import lax
 from jax.extend import core as jex
 
@@ -18,6 +19,7 @@ ELEMENTWISE = frozenset(
 _CALLS = {"jit", "closed_call", "call", "core_call", "eval_jaxpr"}
 _CALLS_WITH_RULES = {"remat2", "custom_jvp_call", "custom_vjp_call"}
 _LOCAL_AXIS_USERS = {"axis_index", "pvary", "pcast"}
+_SHARED_BARRIER = "barrier_before_collectives"
 
 Rule = Callable[[Any, list[Any]], Sequence[Any]]
 
@@ -66,8 +68,22 @@ def recomputed_operands(eqn: Any) -> list[int]:
     return [i for i, aval in enumerate(avals) if aval.shape and arrays.is_inexact(aval.dtype)]
 
 
-def behind_barrier(values: Sequence[Any]) -> list[Any]:
-    return list(lax.optimization_barrier(tuple(values)))
+def behind_barrier(values: Sequence[Any], *, before_collectives: bool = False) -> list[Any]:
+    with jax.named_scope(_SHARED_BARRIER if before_collectives else "barrier"):
+        return list(lax.optimization_barrier(tuple(values)))
+
+
+def is_shared_barrier(eqn: Any) -> bool:
+    """Whether all replicas reach this barrier together, since collectives follow it."""
+    is_barrier = eqn.primitive.name == "optimization_barrier"
+    return is_barrier and _SHARED_BARRIER in str(eqn.source_info.name_stack)
+
+
+def has_collectives(eqn: Any) -> bool:
+    return any(
+        is_collective(inner, [name for name in named_axes(inner) if isinstance(name, str)])
+        for inner in with_nested(eqn)
+    )
 
 
 def split_scan(eqn: Any, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:

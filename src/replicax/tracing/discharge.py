@@ -117,7 +117,9 @@ class _Discharge:
 
     def _call(self, eqn: Any, operands: list[Any]) -> list[Any]:
         guarded = [i for i in jaxprs.recomputed_operands(eqn) if not isinstance(operands[i], _Box)]
-        for i, value in zip(guarded, jaxprs.behind_barrier([operands[i] for i in guarded])):
+        is_shared = bool(guarded) and jaxprs.has_collectives(eqn)
+        held = jaxprs.behind_barrier([operands[i] for i in guarded], before_collectives=is_shared)
+        for i, value in zip(guarded, held):
             operands[i] = value
         outer = self._recomputing
         self._recomputing = outer or jaxprs.is_recomputation(eqn)

@@ -144,7 +144,7 @@ class Merger:
         eqn = meeting.eqns[0]
         if eqn.primitive.name in ("cond", "scan", "while"):
             results = getattr(self, f"_{eqn.primitive.name}")(meeting)
-        elif jaxprs.is_recomputation(eqn):
+        elif jaxprs.is_recomputation(eqn) or jaxprs.is_shared_barrier(eqn):
             operands = self.collect(slots_of(meeting.inputs, meeting.pairings))
             results = jaxprs.behind_barrier(operands)
         else:

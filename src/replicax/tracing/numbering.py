@@ -72,6 +72,33 @@ def pair_up(avals: Sequence[Sequence[Any]]) -> list[Pairing]:
     return [tuple(slot) for _, slot in slots]
 
 
+def pair_by_identity(
+    rows: Sequence[Sequence[Hashable]], avals: Sequence[Sequence[Any]]
+) -> list[Pairing]:
+    """Matches the values that all traces know by one name, and then the others with `pair_up`.
+
+    A value that is equal on all replicas would no longer look so if it shared another's buffer.
+    """
+    places = [{name: i for i, name in enumerate(row) if name is not None} for row in rows]
+    common = [name for name in places[0] if all(name in each for each in places)]
+    pairings: list[Pairing] = [tuple(each[name] for each in places) for name in common]
+    taken = [{pairing[trace] for pairing in pairings} for trace in range(len(rows))]
+    left = [[i for i in range(len(row)) if i not in used] for row, used in zip(rows, taken)]
+    for pairing in pair_up([[row[i] for i in indices] for row, indices in zip(avals, left)]):
+        pairings.append(tuple(None if i is None else own[i] for own, i in zip(left, pairing)))
+    return pairings
+
+
+def _from_the_end(avals: Sequence[Sequence[Any]]) -> list[list[int | None]]:
+    """Names the last values that are alike in all traces. Written Variables come last."""
+    count = 0
+    for column in zip(*map(reversed, avals)):
+        if len({(aval.dtype, aval.shape) for aval in column}) > 1:
+            break
+        count += 1
+    return [[*[None] * (len(row) - count), *range(count)] for row in avals]
+
+
 def nodes_for(avals: Sequence[Sequence[Any]], pairings: Sequence[Pairing]) -> list[list[Node]]:
     """New Nodes for paired values: one for all traces in which the shape is the same."""
     nodes: list[list[Any]] = [[None] * len(row) for row in avals]
@@ -185,7 +212,9 @@ class Alignment:
         return [
             inner
             for inner in jaxprs.with_nested(eqn)
-            if note_of(inner) in _MEETING_NOTES or jaxprs.is_collective(inner, self._axes)
+            if note_of(inner) in _MEETING_NOTES
+            or jaxprs.is_collective(inner, self._axes)
+            or jaxprs.is_shared_barrier(inner)
         ]
 
     def _constant(self, aval: Any, value: Any) -> Node:
@@ -219,11 +248,13 @@ class Alignment:
         avals = [[var.aval for var in eqn.outvars] for eqn in eqns]
         if first.primitive.name == "scan":
             pairings = self._pair_scans(eqns, avals)
-        elif jaxprs.is_recomputation(first):
+        elif jaxprs.is_recomputation(first) or jaxprs.is_shared_barrier(first):
             avals = [[node.aval for node in row] for row in inputs]
-            pairings = pair_up(avals)
+            pairings = pair_by_identity(inputs, avals)
+        elif first.primitive.name == "cond":
+            pairings = pair_by_identity(_from_the_end(avals), avals)
         else:
-            if first.primitive.name not in ("cond", "while"):
+            if first.primitive.name != "while":
                 self._require_same_operation(eqns, inputs)
             pairings = pair_up(avals)
         return Meeting(eqns, inputs, nodes_for(avals, pairings), pairings)

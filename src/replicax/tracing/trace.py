@@ -1,6 +1,7 @@
 """Records a Python function, with its use of Variables, as a pure jaxpr."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from replicax.core.values import Mirrored, PerReplica
 from replicax.tracing.discharge import without_refs
 from replicax.tracing.vectorizing import Vectorizer
 from replicax.variables.cell import Cell
-from replicax.variables.frame import Frame, cell_input_p
+from replicax.variables.frame import Frame, NeedsRefs, cell_input_p
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,15 +124,32 @@ def record(
 ) -> tuple[Trace, Frame]:
     """Traces `call(arrays)` in a new Frame, with these fields of the context set."""
     found = []
+    only_in_refs: set[Cell] | None = None
 
     def flat(*inputs: Any) -> list[Any]:
         frame = new_frame()
-        with entered_for_tracing(frame=frame, **context):
+        frame.only_in_refs = only_in_refs
+        with entered_for_tracing(frame=frame, **context), frame.exits:
             results, outputs = Results.of(call(inputs))
             found.append((frame, results))
             return outputs + [x for cell in frame.written for x in frame.read(cell)]
 
-    jaxpr = jax.make_jaxpr(flat)(*avals)
+    jaxpr = None
+    while jaxpr is None:
+        try:
+            jaxpr = jax.make_jaxpr(functools.partial(flat))(*avals)
+        except NeedsRefs as need:
+            only_in_refs = {*(only_in_refs or ()), *need.args}
+        except NotImplementedError as error:
+            if "State effect not supported" not in str(error):
+                raise
+            if only_in_refs is not None:
+                raise RuntimeError(
+                    "JAX cannot carry a Variable that changes through a `lax.cond` under `vmap`, "
+                    "or under a differentiated `scan` or `checkpoint`. Read it before the `cond` "
+                    "and write it after, choosing the value with `jnp.where`."
+                ) from error
+            only_in_refs = set()
     ((frame, results),) = found
     if frame.has_refs:
         with_refs = jaxpr

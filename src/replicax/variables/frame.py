@@ -1,5 +1,6 @@
 """Gives a function that is being traced its Variables, and records what it writes to them."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import jax
 from jax.extend import core as jex
 
 from replicax.core import jax_compat
+from replicax.core.context import current, new_trace_key
 from replicax.core.markers import Note, mark
 from replicax.core.mesh import ReplicaMesh
 from replicax.variables.cell import Cell
@@ -22,12 +24,19 @@ cell_input_p.def_abstract_eval(
 _read_numbers = itertools.count()
 
 
+class NeedsRefs(BaseException):
+    """A Cell that was read as a plain value turns out to be written under a transformation."""
+
+
 class Frame:
     """The state of the Cells during one trace of a step (`is_step`) or of an `rx.function`.
 
     A step sees one replica's blocks; a function sees the stored arrays. At the top of the trace
     a Cell is just its latest value. Once it is used under a JAX transformation it moves into
     refs, which JAX keeps in order through control flow and differentiation.
+
+    JAX cannot transform every `cond` that uses a ref. For such a function, `only_in_refs` lists
+    the Cells that need refs, and transformations close over the latest value of the others.
     """
 
     def __init__(
@@ -42,6 +51,9 @@ class Frame:
         self.lengths_on_replicas = lengths_on_replicas  # None unless the replicas' shapes differ.
         self.written: dict[Cell, None] = {}
         self.equal_weights: list[str] = []  # Means in the step that do not weigh by rows.
+        self.only_in_refs: set[Cell] | None = None
+        self.closed_over: set[Cell] = set()
+        self.exits = contextlib.ExitStack()  # Closed when the trace ends.
         self._root = jax_compat.current_trace()
         self._values: dict[Cell, list[Any]] = {}
         self._refs: dict[Cell, list[Any]] = {}
@@ -77,11 +89,20 @@ class Frame:
     def read(self, cell: Cell) -> list[Any]:
         if self.is_direct(cell):
             return list(self._latest(cell))
+        if self.only_in_refs is not None and cell not in self.only_in_refs:
+            self.closed_over.add(cell)
+            with jex.set_current_trace(self._root):
+                return list(self._latest(cell))
         values = [ref[...] for ref in self._refs_of(cell)]
         return mark(values, Note.READ, (cell, next(_read_numbers)))
 
     def write(self, cell: Cell, values: Sequence[Any]) -> None:
         values = list(values)
+        if self.only_in_refs is not None and cell not in self.only_in_refs:
+            if not self.is_direct(cell) or current.merging:
+                raise NeedsRefs(cell)
+            if cell in self.closed_over:  # JAX's caches hold traces with the old value.
+                self.exits.enter_context(new_trace_key())
         if jax_compat.current_trace() is not self._root:
             values = jax.lax.stop_gradient(values)
         for note, mirrored in ((Note.MIRRORED_WRITE, True), (Note.LOCAL_WRITE, False)):
