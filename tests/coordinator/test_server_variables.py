@@ -92,6 +92,31 @@ def test_each_shard_is_initialised_on_its_server(cluster, strategy):
     np.testing.assert_array_equal(large[:101], small.value)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_checkpoint_moves_a_table_in_blocks(strategy, tmp_path, monkeypatch, axis):
+    want = np.random.default_rng(0).random((100_003, 31), np.float32)  # 12 MB.
+    with strategy.scope():
+        table = rx.Variable(want, partitioner=rx.fixed_size_partitioner(2, axis))
+        shapes = jax.ShapeDtypeStruct(want.shape, want.dtype)
+        empty = rx.Variable(shapes, partitioner=rx.fixed_size_partitioner(3, 1 - axis))
+    ask, sizes = Servers.ask, []
+
+    def measuring_ask(*args):
+        answers = ask(*args)
+        sizes.append(len(pickle.dumps((args[1:], answers))))
+        return answers
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Servers, "ask", measuring_ask)
+        manager = rx.CheckpointManager(tmp_path, {"table": table})
+        manager.save(1)
+        manager.wait()
+        rx.CheckpointManager(tmp_path, {"table": empty}).restore()
+    assert max(sizes) < 1.1e6
+    np.testing.assert_array_equal(empty.numpy(), want)
+    wait_until(lambda: sum(elements_by_server(strategy)) == 2 * want.size)  # No copy remains.
+
+
 def test_only_the_rows_asked_for_travel(coordinator):
     strategy = coordinator.strategy
     with strategy.scope():

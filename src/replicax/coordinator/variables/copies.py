@@ -21,7 +21,8 @@ from replicax.coordinator.variables.remote_arrays import RemoteArrays, overlaps
 if TYPE_CHECKING:
     from replicax.coordinator.engine.session import Session
 
-BLOCK_BYTES = 16 << 20
+_SMALL_BLOCK_BYTES = 1 << 20
+_LARGE_BLOCK_BYTES = 16 << 20
 
 Block = tuple[slice, ...]
 
@@ -47,11 +48,13 @@ class ServerArray(NamedTuple):
 
     @property
     def block_shape(self) -> tuple[int, ...]:
-        """No larger than a shard, nor than `BLOCK_BYTES`."""
+        """No larger than a shard, and so small a part that those in flight add up to little."""
+        nbytes = math.prod(self.shape) * self.dtype.itemsize
+        limit = min(max(nbytes // 256, _SMALL_BLOCK_BYTES), _LARGE_BLOCK_BYTES)
         shape = [max(1, length) for length in self._leaf.layout.shapes(self.shape)[0]]
         for axis in range(len(shape)):
             row_bytes = math.prod(shape[axis + 1 :]) * self.dtype.itemsize
-            shape[axis] = min(shape[axis], max(1, BLOCK_BYTES // row_bytes))
+            shape[axis] = min(shape[axis], max(1, limit // row_bytes))
         return tuple(shape)
 
     def blocks(self) -> Iterable[Block]:
