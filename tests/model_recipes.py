@@ -84,10 +84,10 @@ LIBRARIES = [flax_nnx, flax_linen, equinox]
 TRANSFORMATION = optax.sgd(0.3, momentum=0.5)
 
 _random = np.random.default_rng(0)
-# On four replicas, the last batch leaves one with no rows.
+# Three rows are even on three replicas and uneven on two, and leave one of four with none.
 BATCHES = [
     (_random.normal(1, 2, (rows, 5, 2)).astype(np.float32), _random.integers(3, size=rows))
-    for rows in (8, 8, 3)
+    for rows in (3, 3, 3)
 ]
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels
 

@@ -7,7 +7,6 @@ import operator
 import re
 import types
 
-import jax
 import pytest
 from pages import ROOT, python_blocks
 
@@ -21,9 +20,8 @@ by_name = operator.attrgetter("name")
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
-    with jax.numpy_rank_promotion("allow"):
-        for block in python_blocks(page):
-            exec(compile(block, str(page), "exec"), namespace)
+    for block in python_blocks(page):
+        exec(compile(block, str(page), "exec"), namespace)
     assert not rx.has_strategy()
 
 

@@ -18,11 +18,10 @@ from pages import ROOT
 WORDS, WIDTH, HEADS, LAYERS, LENGTH = 13, 12, 2, 2, 6
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture()
 def script(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
-    with jax.numpy_rank_promotion("allow"):
-        yield importlib.import_module("finetune_gpt2")
+    return importlib.import_module("finetune_gpt2")
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from flax.training.train_state import TrainState
 from model_recipes import BATCHES, LIBRARIES, numbers, prepare, train, train_on_one_device
 
 import replicax as rx
@@ -103,6 +104,22 @@ def test_a_whole_nnx_module_with_reseeded_dropout():
     kept = np.asarray(strategy.gather(strategy.run(step), axis=0))
     assert len(np.unique(kept, axis=0)) == 4
     np.testing.assert_array_equal(model.value.layers[0].bias[...], -2.0 * kept.sum(0))
+
+
+def test_a_train_state_keeps_its_own_optimizer():
+    strategy = rx.MirroredStrategy(FOUR)
+    with strategy.scope():
+        initial = TrainState.create(apply_fn=np.dot, params={"w": 1.0}, tx=optax.sgd(0.5))
+        state = rx.Variable(initial)
+
+    def step(x):
+        grads = jax.grad(lambda p: rx.compute_average_loss(p["w"] * x))(state.value.params)
+        grads = rx.get_replica_context().all_reduce("sum", grads)
+        state.assign(state.value.apply_gradients(grads=grads))
+
+    for batch in strategy.distribute_dataset([np.float32([1, 2, 3, 10])] * 2):
+        strategy.run(step, args=(batch,))
+    assert (state.value.step, state.value.params["w"]) == (2, 1 - 2 * 0.5 * 4)
 
 
 def test_an_equinox_state_takes_what_the_step_computes():

@@ -1,0 +1,1 @@
+from user_settings import user_settings  # noqa: F401
