@@ -16,7 +16,7 @@ from replicax.core import arrays
 _SHOWN_ELEMENTS = 4
 _SMALL_ELEMENTS = 1 << 12
 # Larger arrays are slow to read, so they are compared when a loop starts and now and then.
-_LARGE_EVERY = 64
+_LARGE_EVERY = 61  # A prime, so that every call of a loop has its turn.
 
 
 def is_local(value: Any) -> bool:
