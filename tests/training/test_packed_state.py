@@ -215,3 +215,14 @@ def _check_rewrites(rewrites, scalar):
     for got, x in zip(v.numpy(), jax.jit(rewritten)(want, scalar), strict=True):
         np.testing.assert_array_equal(got, x, strict=True)
         np.testing.assert_array_equal(np.signbit(got), np.signbit(x))
+
+
+def test_a_pack_of_scalars_shares_the_cases_of_a_selection():
+    strategy, values = mirrored(2), [jnp.float32(x) for x in range(-4, 5)]
+    v = variable(strategy, values)
+
+    def rewritten(xs):
+        return [jnp.where(x > 0, x, 7.0) + jax.lax.clamp(x, 0.5, x + 2) for x in xs]
+
+    strategy.run(lambda: v.assign(rewritten(v.value)))
+    np.testing.assert_array_equal(v.numpy(), rewritten(values))

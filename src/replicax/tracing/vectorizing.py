@@ -19,6 +19,7 @@ from replicax.core.arrays import Shape
 
 _LONGEST_CHAIN = 48  # Keeps the recursion over operations that were put off shallow.
 _MOST_GATHERS = 2  # For one result. With more, it is cheaper to gather the result itself.
+_NOT_BROADCASTING = ("select_n", "clamp")  # A pack of scalars may share any of their operands.
 
 
 @dataclasses.dataclass(eq=False)
@@ -138,6 +139,8 @@ class Vectorizer:
             plan.value = packing.pack(list(map(self.computed, plan.members)))
         elif plan.value is None:
             operands = [self._built(operand, size) for operand in plan.operands]
+            if plan.eqn.primitive.name in _NOT_BROADCASTING:
+                operands = [x if _shape(x) else lax.broadcast(x, (size,)) for x in operands]
             result = operands[0] if _is_fill(plan.eqn) else _apply(plan.eqn, operands)
             plan.value = result if _shape(result) else lax.broadcast(result, (size,))
         return plan.value
