@@ -15,8 +15,12 @@ MARKUP = '<img src="x">'
 
 
 def rows(thing):
+    return cells(thing._repr_html_())
+
+
+def cells(view):
     """The text of each table row of the view, without the headings."""
-    found = (re.findall(r"<td.*?</td>", row) for row in thing._repr_html_().split("<tr"))
+    found = (re.findall(r"<td.*?</td>", row) for row in view.split("<tr"))
     plain = ([html.unescape(re.sub("<.*?>", "", cell)) for cell in row] for row in found if row)
     return [[cell for cell in row if cell] for row in plain]
 
@@ -163,3 +167,20 @@ def test_parameter_servers_show_their_shards():
         assert rows(tree)[0][:2] == [MARKUP, "float32[2]"]
         assert [row[0] for row in rows(strategy)] == ["ps 0", "ps 1", "worker 0"]
         assert sum(int(row[2].removesuffix(" B")) for row in rows(strategy)[:2]) == 48
+
+
+def test_one_host_alone_shows_what_it_holds():
+    def show():
+        strategy = rx.MultiWorkerMirroredStrategy()
+        with strategy.scope():
+            table = rx.Variable(np.arange(4), partitioner=rx.FixedShardsPartitioner(2))
+        (batch,) = strategy.distribute_dataset([np.arange(3)])
+        shown = [x._repr_html_() for x in (table, batch) if jax.process_index() == 1]
+        return shown, table.numpy().tolist()
+
+    _, (shown, table) = rx.launch(show, workers=2)
+    assert table == [0, 1, 2, 3]
+    for view, own in zip(shown, ("2, 3", "2"), strict=True):
+        first, second = cells(view)
+        assert (first[-1], second[-1]) == ("on another host", own)
+        assert second[1].startswith("host 1, ")
