@@ -3,6 +3,7 @@
 import itertools
 import json
 import sys
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ STEPS_IN_ONE_CALL = 100
 def _compared(ours, theirs):
     fns = {"replicax": ours, "baseline": theirs}
     timers = {name: timer_of(fn, jax.block_until_ready) for name, fn in fns.items()}
-    return in_turns(timers, rounds=15, round_seconds=0.04)
+    return in_turns(timers, rounds=41, round_seconds=0.02)
 
 
 def _plain(strategy, fn, in_specs, out_specs, **options):
@@ -106,5 +107,6 @@ def run_steps(strategy):
 
 if __name__ == "__main__":
     name, platform, replicas = sys.argv[1:]
+    warnings.filterwarnings("ignore", ".*new function object")  # Each case has a step of its own.
     measure = {fn.__name__: fn for fn in (empty_run, all_reduce, run_steps)}[name]
     print(json.dumps(measure(strategy_for(Job(platform, int(replicas), [""])))))

@@ -21,8 +21,8 @@ _NO_CACHE = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
 
 
 def measure_import(rounds):
-    samples = [list(map(float, output_of("-c", _IMPORT).split())) for _ in range(rounds + 1)]
-    of_jax, added = zip(*samples[1:])  # The first may have had to write bytecode.
+    output_of("-c", _IMPORT, environment={"PYTHONDONTWRITEBYTECODE": ""})  # As installing does.
+    of_jax, added = zip(*(map(float, output_of("-c", _IMPORT).split()) for _ in range(rounds)))
     return {"import": {"replicax": summary(added), "baseline": summary(of_jax)}}
 
 
@@ -57,9 +57,11 @@ def _short_batch(workload, job):
     from benchmarks.contenders.with_replicax import strategy_for, training_step
 
     strategy = strategy_for(job)
-    step = training_step(strategy, workload)
-    times = []
-    for batch in list(strategy.distribute_dataset([workload.batch(), workload.batch()[1:]])):
+    even, short = strategy.distribute_dataset([workload.batch(), workload.batch()[1:]])
+    # What a process does only once must not count for the even batch.
+    strategy.run(training_step(strategy, workload), (even,)).block_until_ready()
+    step, times = training_step(strategy, workload), []
+    for batch in (even, short):
         start = time.perf_counter()
         strategy.run(step, (batch,)).block_until_ready()
         times.append(time.perf_counter() - start)

@@ -59,7 +59,7 @@ def test_training_matches_one_device(name):
 
 @pytest.mark.parametrize("replicas", [1, 4])
 def test_short_batches_and_large_arrays_beside_packs(replicas):
-    sizes = (5, 6, 4, 256, 257, 4, 3)
+    sizes = (5, 6, 4, 256, 257, 256, 4, 3)
     params, batches = mlp_params(sizes), mlp_batches([8, 5, 8], sizes)
     transformation = optax.sgd(0.05, momentum=0.9)
     weights, _ = train(mirrored(replicas), transformation, params, batches)
@@ -105,6 +105,23 @@ def test_the_update_runs_once_for_the_whole_pack(loss_scale):
     text = lowered(strategy, step, batch)
     assert text.count("stablehlo.sqrt") == text.count("stablehlo.all_reduce") == 1
     assert len(re.findall(r"%arg\d+:", re.search(r"@main\(.*", text)[0])) <= 8
+
+
+def test_a_conditional_write_inside_run_steps():
+    strategy = mirrored(2)
+    v = variable(strategy, [np.float32([i]) for i in range(8)])
+
+    def step(x):
+        total = rx.get_replica_context().all_reduce("sum", x.sum())
+
+        def scale():
+            v.assign([y * total for y in v.value])
+
+        jax.lax.cond(total > 0, scale, lambda: None)
+
+    batches = [np.float32([1, 1]), np.float32([-1, 0]), np.float32([1, 2])]
+    strategy.run_steps(step, iter(strategy.distribute_dataset(batches)), 3)
+    assert np.ravel(v.numpy()).tolist() == [6 * i for i in range(8)]
 
 
 def test_values_read_earlier_survive_steps_and_later_reads_are_fresh():

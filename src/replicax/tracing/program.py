@@ -1,6 +1,7 @@
 """A compiled function together with the Variables that it reads and writes."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ Body = Callable[
 
 
 class Program:
-    """Calls one `jax.jit` of (written Cells, read Cells, arguments), which donates the first."""
+    """Calls one `jax.jit` of (buffers to write, to read, arguments), and donates the first."""
 
     def __init__(
         self,
@@ -39,7 +40,7 @@ class Program:
         """`on_buffers` is `body` for the Cells' buffers. By default it unpacks them."""
         self.replicas = replicas
         self.written = written = trace.written
-        is_written = set(written)
+        self._is_written = is_written = set(written)
         self.read = tuple(cell for cell in trace.cells if cell not in is_written)
         self.is_reusable = trace.is_reusable
         self.results = trace.results
@@ -62,16 +63,11 @@ class Program:
             for i, kind in enumerate(arguments.array_kinds)
             if not isinstance(kind, ReplicaSpec)
         ]
-        self._result_shardings = [
-            replicas.split if isinstance(wrapper, ReplicaSpec) else replicas.replicated
-            for wrapper in wrappers
-        ]
-        on_buffers = on_buffers or _unpacking(body)
-        self._nested_on_arrays = self._jit(body, self.cell_types)
-        self.compiled = self._nested = self._jit(on_buffers, self._buffer_types)
+        self._written_at = _places(written)
+        jit = self._jit(on_buffers or _unpacking(body), wrappers)
+        self.compiled = self._nested = jit()
         if replicas.platform == "cpu" and trace.unshards:
-            options = jax_compat.CPU_OPTIONS_FOR_LEAST_MEMORY
-            self.compiled = self._jit(on_buffers, self._buffer_types, compiler_options=options)
+            self.compiled = jit(compiler_options=jax_compat.CPU_OPTIONS_FOR_LEAST_MEMORY)
         self.line: int | None = None  # Where the function is defined, which tells lambdas apart.
         self._call = ""
         if replicas.hosts.count > 1:
@@ -79,21 +75,23 @@ class Program:
 
             self._call = describe_call(arguments, trace, replicas)
 
-    def _jit(self, body: Body, types_of: Callable[[Cell], Any], **options: Any) -> Any:
-        written, read = self.written, self.read
+    def _jit(self, body: Body, wrappers: Sequence[Any]) -> Callable[..., Any]:
+        written, places, replicas = self.written, _places(self.written + self.read), self.replicas
 
         def program(to_write: Any, to_read: Any, args: Any) -> tuple[Any, Any]:
-            results, final = body(dict(zip(written + read, to_write + to_read)), args)
-            return [list(final[cell]) for cell in written], results
+            buffers = to_write + to_read
+            results, final = body({cell: buffers[place] for cell, place in places}, args)
+            return [x for cell in written for x in final[cell]], results
 
         program.__name__ = program.__qualname__ = self._name
-        state = [[[x.sharding for x in types_of(c)] for c in cells] for cells in (written, read)]
-        return jax.jit(
-            program,
-            in_shardings=(*state, [x.sharding for x in self.argument_types]),
-            out_shardings=(state[0], self._result_shardings),
-            donate_argnums=0,
-            **options,
+        inputs = tuple([x.sharding for x in types] for types in self.input_types())
+        results = [
+            replicas.split if isinstance(wrapper, ReplicaSpec) else replicas.replicated
+            for wrapper in wrappers
+        ]
+        outputs = inputs[0], results
+        return functools.partial(
+            jax.jit, program, in_shardings=inputs, out_shardings=outputs, donate_argnums=0
         )
 
     @functools.cached_property
@@ -117,9 +115,6 @@ class Program:
         """The Cell's arrays as the body takes them."""
         return self._types(cell, cell.layouts)
 
-    def _buffer_types(self, cell: Cell) -> list[jax.ShapeDtypeStruct]:
-        return self._types(cell, cell.buffer_layouts)
-
     def _types(self, cell: Cell, layouts: Sequence[Layout]) -> list[jax.ShapeDtypeStruct]:
         replicas = cell.replicas or self.replicas
         return [
@@ -133,7 +128,10 @@ class Program:
 
     def input_types(self) -> list[Any]:
         """The types of the three arguments of `compiled`."""
-        state = [list(map(self._buffer_types, cells)) for cells in (self.written, self.read)]
+        state = [
+            [x for cell in cells for x in self._types(cell, cell.buffer_layouts)]
+            for cells in (self.written, self.read)
+        ]
         return [*state, self.argument_types]
 
     def lower(self) -> jax.stages.Lowered:
@@ -164,17 +162,14 @@ class Program:
     def _inline(self, frame: Any, args: list[Any]) -> list[Any]:
         frame.use(self.replicas)
         self._place(args)
-        state = [[frame.read(cell) for cell in cells] for cells in (self.written, self.read)]
-        # At the top of a function, the moves in and out of packs cancel when it is replayed.
-        if all(map(frame.is_direct, self._packed)):
-            cells = (self.written, self.read)
-            packed = [list(map(_to_buffers, *pair)) for pair in zip(cells, state)]
-            final, outputs = self._nested(*packed, args)
-            final = map(_to_arrays, self.written, final)
-        else:
-            final, outputs = self._nested_on_arrays(*state, args)
-        for cell, values in zip(self.written, final):
-            frame.write(cell, values)
+        # The moves in and out of packs cancel, when the function is replayed or compiled.
+        state = [
+            [x for cell in cells for x in cell.to_buffers(frame.read(cell))]
+            for cells in (self.written, self.read)
+        ]
+        final, outputs = self._nested(*state, args)
+        for cell, place in self._written_at:
+            frame.write(cell, cell.to_arrays(final[place]))
         return outputs
 
     def _place(self, args: list[Any]) -> None:
@@ -227,18 +222,19 @@ class Program:
         for cell in self._packed:
             if cell.buffers is None:
                 cell.pack()
+        # Flat lists: one for each of many Cells would keep the garbage collector busy.
         if self._visitors:
             brought = {cell: cell.bring_to(self.replicas) for cell in self._visitors}
-            to_read = [brought.get(cell, cell.buffers) for cell in self.read]
-            to_write = [brought.get(cell, cell.buffers) for cell in self.written]
+            to_read = [x for cell in self.read for x in brought.get(cell, cell.buffers)]
+            to_write = [x for cell in self.written for x in brought.get(cell, cell.buffers)]
         else:
-            to_read = [cell.buffers for cell in self.read]
-            to_write = [cell.buffers for cell in self.written]
+            to_read = [x for cell in self.read for x in cell.buffers]
+            to_write = [x for cell in self.written for x in cell.buffers]
         if not to_write:
             return self.compiled(to_write, to_read, args)[1]
-        for i, cell in enumerate(self.written):
+        for cell, place in self._written_at:
             if cell.lent:
-                to_write[i] = in_new_buffers(to_write[i])
+                to_write[place] = in_new_buffers(to_write[place])
         done: list[Any] = []
         try:
             # With no Python code between the call and the append, Ctrl-C cannot drop the result,
@@ -249,9 +245,14 @@ class Program:
                 self._store(done[0][0])
         return done[0][1]
 
-    def _store(self, final: list[list[jax.Array]]) -> None:
-        for cell, values in zip(self.written, final):
-            cell.replace_buffers(values if cell.home is None else jax.device_put(values, cell.home))
+    def _store(self, final: list[jax.Array]) -> None:
+        for cell in self._packed:
+            if cell in self._is_written:
+                cell.unpacked = None
+        for cell, place in self._written_at:
+            values = final[place]
+            cell.buffers = values if cell.home is None else jax.device_put(values, cell.home)
+            cell.lent = False
 
 
 def new_program(name: str, body: Body, trace: Trace, *rest: Any, on_buffers: Body) -> Program:
@@ -260,18 +261,16 @@ def new_program(name: str, body: Body, trace: Trace, *rest: Any, on_buffers: Bod
     return next(needed, functools.partial(Program, on_buffers=on_buffers))(name, body, trace, *rest)
 
 
-def _to_buffers(cell: Cell, arrays: Sequence[Any]) -> Sequence[Any]:
-    return cell.packing.to_buffers(arrays) if cell.packing else arrays
-
-
-def _to_arrays(cell: Cell, buffers: Sequence[Any]) -> Sequence[Any]:
-    return cell.packing.to_arrays(buffers) if cell.packing else buffers
+def _places(cells: Sequence[Cell]) -> list[tuple[Cell, slice]]:
+    """Where each Cell's buffers are in a list of them all."""
+    ends = [0, *itertools.accumulate(len(cell.buffer_layouts) for cell in cells)]
+    return list(zip(cells, map(slice, ends, ends[1:])))
 
 
 def _unpacking(body: Body) -> Body:
     def on_buffers(state: Mapping[Cell, Sequence[Any]], args: Sequence[Any]) -> Any:
-        results, final = body({cell: _to_arrays(cell, x) for cell, x in state.items()}, args)
-        return results, {cell: _to_buffers(cell, x) for cell, x in final.items()}
+        results, final = body({cell: cell.to_arrays(x) for cell, x in state.items()}, args)
+        return results, {cell: cell.to_buffers(x) for cell, x in final.items()}
 
     return on_buffers
 

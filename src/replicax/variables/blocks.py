@@ -40,7 +40,13 @@ def gather(block: jax.Array, split: Split, replicas: ReplicaMesh) -> jax.Array:
 def sum_and_take(whole: jax.Array, split: Split, replicas: ReplicaMesh) -> jax.Array:
     """This replica's block of the sum of all replicas' arrays."""
     group = Group.of(replicas, split.ways)
-    block = ops.reduce_scatter(ReduceOp.SUM, _padded(whole, split), group, split.axis)
+    padded = _padded(whole, split)
+    if replicas.platform == "cpu" and replicas.hosts.count > 1:
+        # The same bytes travel, but gloo does this faster than its own reduce-scatter.
+        parts = ops.all_to_all(padded, group, split.axis, split.axis)
+        block = functools.reduce(lax.add, jnp.split(parts, split.ways, split.axis))
+    else:
+        block = ops.reduce_scatter(ReduceOp.SUM, padded, group, split.axis)
     return ops.all_reduce(ReduceOp.SUM, block, group.across())
 
 

@@ -27,7 +27,6 @@ class Cell:
     """
 
     __slots__ = (
-        "_unpacked",
         "buffers",
         "deferred",
         "home",
@@ -39,6 +38,7 @@ class Cell:
         "packing",
         "released",
         "replicas",
+        "unpacked",
         "visiting",
     )
     releases = 0  # Counts all Cells that lost their Variable, so that programs notice in O(1).
@@ -61,7 +61,7 @@ class Cell:
         can_pack = self.replicas is not None and self.program_class is None
         self.packing = Packing.of(self.layouts, owner) if owner and can_pack else None
         self.buffers: Any = None
-        self._unpacked: Any = None
+        self.unpacked: Any = None  # With a `packing`: the arrays, if they have been made.
         self.deferred: Callable[[], list[jax.Array]] | None = None  # Makes them on first use.
         self.lent = False  # Someone else may hold the buffers, so they must not be donated.
         self.released = False
@@ -72,16 +72,16 @@ class Cell:
         if self.packing is None:
             return self.buffers
         with state_lock:
-            if self._unpacked is None and self.buffers is not None:
-                self._unpacked = self.packing.unpacked(self.buffers)
-            return self._unpacked
+            if self.unpacked is None and self.buffers is not None:
+                self.unpacked = self.packing.unpacked(self.buffers)
+            return self.unpacked
 
     @arrays.setter
     def arrays(self, arrays: Any) -> None:
         if self.packing is None:
             self.buffers = arrays
         else:
-            self._unpacked, self.buffers = arrays, None
+            self.unpacked, self.buffers = arrays, None
 
     @property
     def buffer_layouts(self) -> Sequence[Layout]:
@@ -89,17 +89,21 @@ class Cell:
 
     @property
     def has_value(self) -> bool:
-        return self.buffers is not None or self._unpacked is not None
+        return self.buffers is not None or self.unpacked is not None
 
     def pack(self) -> None:
         """Makes the buffers of a Cell with a `packing`, if it has only its arrays."""
         with state_lock:
             if self.buffers is None and self.packing is not None:
-                self.buffers, self._unpacked = self.packing.packed(self._unpacked), None
+                self.buffers, self.unpacked = self.packing.packed(self.unpacked), None
 
-    def replace_buffers(self, buffers: list[jax.Array]) -> None:
-        """Stores what a program has made, which nobody else holds."""
-        self.buffers, self._unpacked, self.lent = buffers, None, False
+    def to_buffers(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        """Inside a trace."""
+        return self.packing.to_buffers(arrays) if self.packing else arrays
+
+    def to_arrays(self, buffers: Sequence[Any]) -> Sequence[Any]:
+        """Inside a trace."""
+        return self.packing.to_arrays(buffers) if self.packing else buffers
 
     def require_value(self) -> None:
         if not self.has_value and self.deferred is not None:

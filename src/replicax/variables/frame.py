@@ -87,19 +87,20 @@ class Frame:
         return lengths
 
     def read(self, cell: Cell) -> list[Any]:
-        if self.is_direct(cell):
+        if self._is_direct(cell):
             return list(self._latest(cell))
         if self.only_in_refs is not None and cell not in self.only_in_refs:
             self.closed_over.add(cell)
             with jex.set_current_trace(self._root):
                 return list(self._latest(cell))
         values = [ref[...] for ref in self._refs_of(cell)]
+        values = values if self.is_step else list(cell.to_arrays(values))
         return mark(values, Note.READ, (cell, next(_read_numbers)))
 
     def write(self, cell: Cell, values: Sequence[Any]) -> None:
         values = list(values)
         if self.only_in_refs is not None and cell not in self.only_in_refs:
-            if not self.is_direct(cell) or current.merging:
+            if not self._is_direct(cell) or current.merging:
                 raise NeedsRefs(cell)
             if cell in self.closed_over:  # JAX's caches hold traces with the old value.
                 self.exits.enter_context(new_trace_key())
@@ -109,15 +110,15 @@ class Frame:
             indices = [i for i, layout in enumerate(cell.layouts) if layout.is_mirrored == mirrored]
             for i, marked in zip(indices, mark([values[i] for i in indices], note, cell.name)):
                 values[i] = marked
-        if self.is_direct(cell):
+        if self._is_direct(cell):
             self._latest(cell)
             self._values[cell] = values
         else:
-            for ref, value in zip(self._refs_of(cell), values):
+            for ref, value in zip(self._refs_of(cell), self._for_refs(cell, values)):
                 ref[...] = value
         self.written[cell] = None
 
-    def is_direct(self, cell: Cell) -> bool:
+    def _is_direct(self, cell: Cell) -> bool:
         return cell not in self._refs and jax_compat.current_trace() is self._root
 
     def _latest(self, cell: Cell) -> list[Any]:
@@ -129,9 +130,13 @@ class Frame:
     def _refs_of(self, cell: Cell) -> list[Any]:
         if cell not in self._refs:
             with jex.set_current_trace(self._root):
-                contents = mark(self._latest(cell), Note.REF, cell)
+                contents = mark(self._for_refs(cell, self._latest(cell)), Note.REF, cell)
                 self._refs[cell] = [jax.new_ref(x) for x in contents]
         return self._refs[cell]
+
+    def _for_refs(self, cell: Cell, values: Sequence[Any]) -> Sequence[Any]:
+        """A function's loop over steps carries the buffers, which is what the steps take."""
+        return values if self.is_step else cell.to_buffers(values)
 
     def input_of(self, cell: Cell) -> list[Any]:
         """The Cell's arrays at the start of the trace."""

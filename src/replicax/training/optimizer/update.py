@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from replicax.core import jaxprs
 from replicax.core.context import current
 from replicax.training.optimizer import gradients, sparse
 from replicax.training.optimizer.parameters import Parameters
@@ -36,6 +37,8 @@ def apply_update(
     # A gradient is needed only in the blocks in which its parameter or its state is held.
     split_of = {owner: split for owner, split in zip(owners, splits) if split}
     grads = gradients.summed(local, [split_of.get(i) for i in range(count)], replicas, wire_dtype)
+    if replicas.platform == "cpu":
+        _wait_for_all([g for g, split in zip(grads, splits) if isinstance(g, Block) and not split])
     inputs = [Block(x, split) if split else x for x, split in zip(old, splits)]
 
     tables = {i: g for i, g in enumerate(grads) if isinstance(g, sparse.Rows)}
@@ -63,6 +66,17 @@ def apply_update(
         frame.write(cell, values)
     for cell in state_cells:
         frame.write(cell, [next(remaining) for _ in cell.layouts])
+
+
+def _wait_for_all(blocks: Sequence[Block]) -> None:
+    """Holds back the updates of mirrored parameters until the backward pass is over.
+
+    Otherwise a gather might overwrite a parameter that is still needed, so XLA would copy each
+    one first. On CPU nothing is lost, since the same cores do both.
+    """
+    if len(blocks) > 1:
+        for block, array in zip(blocks, jaxprs.behind_barrier([x.array for x in blocks])):
+            block.array = array
 
 
 def _works_on_rows(
