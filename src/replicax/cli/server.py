@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import ctypes
 import logging
 import os
+import platform
 import signal
 import sys
 
@@ -36,6 +38,7 @@ def run(args: argparse.Namespace) -> int:
         )
     if resolver.task_type != "worker" and "JAX_PLATFORMS" not in os.environ:
         jax.config.update("jax_platforms", "cpu")  # The accelerators are for the workers.
+    _keep_freed_memory()
     if args.verbose:
         logging.basicConfig(format="%(asctime)s %(message)s")
         logging.getLogger("replicax").setLevel(logging.INFO)
@@ -54,3 +57,12 @@ def run(args: argparse.Namespace) -> int:
     with server:
         server.join()
     return 0
+
+
+def _keep_freed_memory() -> None:
+    """Each pull and push needs a new buffer, whose pages glibc would fault in anew every time."""
+    is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not is_tuned:
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # From malloc.h.
+        for option, megabytes in {trim_threshold: 64, top_pad: 64, mmap_threshold: 32}.items():
+            ctypes.CDLL(None).mallopt(option, megabytes << 20)
