@@ -14,6 +14,7 @@ from cluster_tools import on_each_worker, wait_until
 
 import replicax as rx
 from replicax.coordinator import call_queue
+from replicax.coordinator.engine import dispatcher
 
 
 def test_calls_run_on_all_workers_and_return_their_results(cluster, coordinator, tmp_path):
@@ -33,6 +34,12 @@ def test_fetch_gives_numpy_and_get_gives_jax(coordinator):
     assert isinstance(value.get()["jax"], jax.Array)
     assert value.get()["jax"].tolist() == [1, 2, 3]
     assert value.get()["host"].dtype == np.float64
+
+
+def test_a_task_key_that_is_used_again_brings_no_old_result(coordinator, monkeypatch):
+    monkeypatch.setattr(dispatcher, "_RESTING_KEYS", 20)
+    assert [coordinator.schedule(abs, (-n,)).fetch() for n in range(70)] == list(range(70))
+    assert next(coordinator._session.dispatcher._new_keys) == 21
 
 
 def test_one_worker_runs_calls_in_order(alone):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import collections
 import itertools
 import math
 import pickle
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
     from replicax.coordinator.engine.session import Session
 
 _GRACE_SECONDS = 3
+_RESTING_KEYS = 1024
+"""Dask caches something for each task key, so one is used again, long after its task is gone."""
 
 
 class Dispatcher:
@@ -40,7 +43,8 @@ class Dispatcher:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._keys = itertools.count()
+        self._new_keys = itertools.count()
+        self._used_keys: collections.deque[int] = collections.deque()
         self._seconds: dict[Hashable, float] = {}
         self._flying: set[asyncio.Task[None]] = set()
         self._publishing = asyncio.Lock()
@@ -78,11 +82,13 @@ class Dispatcher:
         member = session.members.get(str(worker))
         if worker and not member:
             return None
+        has_rested = len(self._used_keys) > _RESTING_KEYS
+        key = self._used_keys.popleft() if has_rested else next(self._new_keys)
         future = session.client.submit(
             run_batch,
             session.client.id,
             pickle.dumps(batch),
-            key=("replicax", session.client.id, next(self._keys)),
+            key=("replicax", session.client.id, key),
             resources=RUNS_CALLS,
             workers=[member.address] if member else session.allowed_workers,
         )
@@ -98,7 +104,10 @@ class Dispatcher:
             ) from None
         finally:
             future.release()
-        return report and pickle.loads(report)
+        if report is None:
+            return None
+        self._used_keys.append(key)
+        return pickle.loads(report)
 
     def expected_seconds(self, kind: Hashable) -> float:
         """A call of a kind not seen before goes alone, because it may be a long one."""
