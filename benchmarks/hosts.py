@@ -6,6 +6,7 @@ Each figure is a ratio within one run. Contenders are timed in turns, in the sam
 """
 
 import functools
+import gc
 import statistics
 import sys
 import threading
@@ -133,6 +134,7 @@ def time_tracing():
 
         (batch,) = strategy.distribute_dataset([workload.batch()[:4].repeat(replicas, axis=0)])
         jax.clear_caches()
+        gc.collect()  # Or one contender pays for the other's garbage.
         start = time.perf_counter()
         strategy._program(step, Arguments((batch,), None)).lower()
         return time.perf_counter() - start

@@ -79,7 +79,9 @@ def _unused_accelerators() -> str | None:
 def _check_all_reduce(strategy: Any) -> str:
     count, started = strategy.num_replicas_in_sync, time.perf_counter()
     numbers = strategy.distribute_values_from_function(lambda c: c.replica_id_in_sync_group + 1)
-    sums = strategy.run(lambda x: rx.require_replica_context().all_reduce("sum", x), args=(numbers,))
+    sums = strategy.run(
+        lambda x: rx.require_replica_context().all_reduce("sum", x), args=(numbers,)
+    )
     found, expected = [int(x) for x in strategy.local_results(sums)], count * (count + 1) // 2
     if set(found) != {expected}:
         raise RuntimeError(
