@@ -218,3 +218,25 @@ def test_a_value_function_may_give_keys():
 def test_a_per_replica_used_as_an_array_points_to_reduce(use):
     with pytest.raises(TypeError, match="strategy.reduce"):
         use(per_replica(mirrored(2), [1.0, 2.0]))
+
+
+def test_a_function_may_take_as_many_batches_as_an_argument_says():
+    strategy = mirrored(2)
+    iterator = iter(strategy.distribute_dataset([np.full(2, i) for i in range(9)]))
+
+    @rx.function
+    def means(iterator, steps):
+        return [strategy.reduce("mean", next(iterator), axis=0) for _ in range(steps)]
+
+    taken = [[int(x) for x in means(iterator, steps)] for steps in (2, 2, 1, 3)]
+    assert taken == [[0, 1], [2, 3], [4], [5, 6, 7]]
+
+
+def test_a_function_that_cannot_be_traced_takes_no_batch():
+    strategy = mirrored(2)
+    iterator = iter(strategy.distribute_dataset([np.full(2, i) for i in range(3)]))
+    on_host = rx.function(lambda it: np.asarray(strategy.gather(next(it), axis=0)))
+    assert on_host(iterator).tolist() == [0, 0]
+    with pytest.raises(jax.errors.TracerArrayConversionError):
+        on_host(iterator)
+    assert local(strategy, next(iterator)) == [[1], [1]]

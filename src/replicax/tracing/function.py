@@ -73,13 +73,14 @@ class Function:
             return self._fn(*args, **kwargs)
         for value in (*args, *kwargs.values()):
             if hasattr(type(value), "__next__"):
-                return self._feed.call(self._compiled, args, kwargs)
-        return self._compiled(self._fn, args, kwargs)
+                return self._feed.call(self._traced, args, kwargs)
+        program, arrays = self._traced(self._fn, args, kwargs)
+        return program(arrays)
 
-    def _compiled(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _traced(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Program, Any]:
         arguments = Arguments(args, kwargs)
         scope = current.strategy and current.strategy._replicas, current.update_device
-        return self._programs.program(fn, arguments, build_function, scope)(arguments.arrays)
+        return self._programs.program(fn, arguments, build_function, scope), arguments.arrays
 
     def __reduce__(self) -> Any:
         return Function, (self._fn,)

@@ -3,6 +3,7 @@
 The first call runs uncompiled and counts the items that it takes. Later calls take that many
 ahead and pass them to the compiled function. Where the data ends early, or the function does
 more with the iterator than `next`, it runs uncompiled again, so no item is lost or repeated.
+So does a function that needs the value of an argument, as in `for _ in range(steps)`.
 """
 
 import collections
@@ -27,17 +28,18 @@ class _Items(Iterator[Any]):
         self.items = collections.deque(items)
         self.source = source
         self.taken = 0
+        self.first: Any = None
         self.is_countable = True
 
     def __next__(self) -> Any:
-        self.taken += 1
-        if self.items:
-            return self.items.popleft()
         try:
-            return next(self._real())
+            item = self.items.popleft() if self.items else next(self._real())
         except StopIteration:
             self.is_countable = False
             raise
+        self.first = self.first if self.taken else item
+        self.taken += 1
+        return item
 
     get_next = __next__
 
@@ -63,7 +65,10 @@ class IteratorFeed:
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         self._fn = fn
-        self._counts: dict[Any, list[int]] = {}
+        self._counts: dict[Any, list[int] | None] = {}  # None if it cannot be compiled.
+        self._samples: dict[
+            Any, list[list[Any]]
+        ] = {}  # Items to trace with, until the second call.
 
         def taking_all(*args: Any, **kwargs: Any) -> Any:
             result = fn(*args, **kwargs)
@@ -73,9 +78,8 @@ class IteratorFeed:
         taking_all.__name__ = getattr(fn, "__name__", "function")
         self._taking_all = taking_all
 
-    def call(
-        self, compiled: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Any:
+    def call(self, traced: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """`traced(fn, args, kwargs)` gives a program and its arrays."""
         values = [*args, *kwargs.values()]
         sources = {id(x): x for x in values if hasattr(type(x), "__next__")}
         position = {key: i for i, key in enumerate(sources)}
@@ -85,6 +89,14 @@ class IteratorFeed:
             return new[: len(args)], dict(zip(kwargs, new[len(args) :]))
 
         signature = Arguments(*replaced([None] * len(sources))).signature
+        if signature in self._samples:  # Items that were taken ahead cannot be put back.
+            try:
+                traced(self._taking_all, *replaced(list(map(_Items, self._samples[signature]))))
+            except (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError):
+                self._counts[signature] = None
+            except _NeedsSource:
+                pass
+            del self._samples[signature]
         counts = self._counts.get(signature)
         ahead = [
             list(itertools.islice(source, count))
@@ -93,13 +105,18 @@ class IteratorFeed:
         is_distinct = len(sources) == sum(id(x) in sources for x in values)
         if counts == [len(items) for items in ahead]:
             try:
-                return compiled(self._taking_all, *replaced([_Items(items) for items in ahead]))
+                program, arrays = traced(self._taking_all, *replaced(list(map(_Items, ahead))))
+                return program(arrays)
             except _NeedsSource:
                 pass
         live = [_Items(items, source) for items, source in zip(ahead, sources.values())]
         new_args, new_kwargs = replaced(live)
         result = self._taking_all(*new_args, **new_kwargs)
         if is_distinct and all(items.is_countable for items in live):
+            if signature not in self._counts:
+                self._samples[signature] = [[items.first] * items.taken for items in live]
+            elif counts is None:
+                return result
             self._counts[signature] = [items.taken for items in live]
         return result
 
