@@ -22,9 +22,9 @@ from replicax.variables.variable import Variable
 class StrategyExtended:
     """A view of a strategy. Its methods need a cross-replica context, such as `merge_call`'s."""
 
-    experimental_between_graph = False
-    experimental_require_static_shapes = False
-    experimental_should_init = True
+    between_graph = experimental_between_graph = False
+    require_static_shapes = experimental_require_static_shapes = False
+    should_init = experimental_should_init = True
 
     def __init__(self, strategy: Any) -> None:
         self._strategy = strategy
