@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import ctypes
 import logging
 import os
 import platform
 import signal
 import sys
+import threading
 
 import jax
 
@@ -54,8 +56,12 @@ def run(args: argparse.Namespace) -> int:
         )
     except ImportError as error:
         raise RuntimeError(str(error)) from None
-    with server:
+    with contextlib.suppress(SystemExit), server:
         server.join()
+    if threading.active_count() > 1:
+        # A call is still running. If it left XLA while Python shuts down, the process would abort.
+        sys.stdout.flush()
+        os._exit(0)
     return 0
 
 
