@@ -1,4 +1,4 @@
-"""TensorFlow's `collective_ops`: collectives on one array, within groups.
+"""TensorFlow's `collective_ops`: collectives within groups.
 
 Inside a step, a group is `group_size` consecutive replicas. Outside, in a job of several
 processes, it is that many consecutive processes, and all processes make the call.
@@ -6,8 +6,10 @@ processes, it is that many consecutive processes, and all processes make the cal
 `subdiv_offsets` and `communication_hint` are checked and accepted; XLA picks the algorithm.
 """
 
+import dataclasses
+import functools
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +19,7 @@ from jax import lax
 from replicax.cluster import startup
 from replicax.collectives import between_hosts, ops
 from replicax.collectives.group import Group
-from replicax.core import arrays
+from replicax.core import arrays, jax_compat, trees
 from replicax.core.context import current
 from replicax.core.enums import ReduceOp
 from replicax.strategies import replica_context
@@ -38,8 +40,8 @@ def all_reduce(
     subdiv_offsets: Sequence[int] = (0,),
     communication_hint: str = "auto",
     timeout: float = 0,
-) -> jax.Array:
-    """Combines the group's arrays by "Add", "Mul", "Min" or "Max".
+) -> Any:
+    """Combines the group's arrays, or pytrees of them, by "Add", "Mul", "Min" or "Max".
 
     With `final_op="Div"` it then divides by `group_size`; integers are rounded toward zero.
 
@@ -56,7 +58,13 @@ def all_reduce(
     if not offsets_are_ints:
         raise TypeError(f"`subdiv_offsets` must be a list of ints, but is {subdiv_offsets!r}.")
     group = _group(group_size, group_key, instance_key, communication_hint)
-    x = _array(t)
+    keys = (group_key, instance_key)
+    return _map(functools.partial(_reduced, op, divides, group, group_size, keys), t, group)
+
+
+def _reduced(
+    op: ReduceOp, divides: bool, group: Group | None, group_size: int, keys: Any, x: jax.Array
+) -> jax.Array:
     if divides and op is ReduceOp.SUM:
         if group:
             replica_context.note_equal_weights("`collective_ops.all_reduce` with Div")
@@ -65,7 +73,7 @@ def all_reduce(
     if group:
         merged = ops.all_reduce(op, x, group)
     else:
-        merged = between_hosts.all_reduce(op, x, group_size, (group_key, instance_key))
+        merged = between_hosts.all_reduce(op, x, group_size, keys)
     if divides and merged.dtype == bool:
         raise TypeError("Bools cannot be divided. Convert them, or use final_op='Id'.")
     return lax.div(merged, jnp.asarray(group_size, merged.dtype)) if divides else merged
@@ -78,14 +86,18 @@ def all_gather(
     instance_key: int,
     communication_hint: str = "auto",
     timeout: float = 0,
-) -> jax.Array:
-    """Concatenates the group's arrays along axis 0."""
-    group, x = _group(group_size, group_key, instance_key, communication_hint), _array(t)
-    if group is None:
-        return between_hosts.all_gather(x, group_size, (group_key, instance_key))
-    if group.size == group.total:
-        return replica_context.gather_rows(x, group, 0, "all_gather")
-    return ops.all_gather(x, group, arrays.checked_axis(0, x.shape, "all_gather"))
+) -> Any:
+    """Concatenates the group's arrays, or pytrees of them, along axis 0."""
+    group = _group(group_size, group_key, instance_key, communication_hint)
+
+    def gathered(x: jax.Array) -> jax.Array:
+        if group is None:
+            return between_hosts.all_gather(x, group_size, (group_key, instance_key))
+        if group.size == group.total:
+            return replica_context.gather_rows(x, group, 0, "all_gather")
+        return ops.all_gather(x, group, arrays.checked_axis(0, x.shape, "all_gather"))
+
+    return _map(gathered, t, group)
 
 
 def broadcast_send(
@@ -110,7 +122,14 @@ def broadcast_send(
     if group is None:
         return between_hosts.broadcast(x, shape, x.dtype, group_size, (group_key, instance_key))
     sent = ops.broadcast(x, group, replica_context.checked_source(source, group.size))
-    require_replica_context()._broadcasts[group.size, group_key, instance_key] = sent
+    broadcasts, keys = require_replica_context()._broadcasts, (group.size, group_key, instance_key)
+    if keys in broadcasts and broadcasts[keys].is_captured:
+        raise ValueError(
+            f"An earlier broadcast with group_key={group_key} and instance_key={instance_key} was "
+            "received under a JAX transformation, whose cached trace would go on giving the old "
+            "value. Use another `instance_key`, or the value that `broadcast_send` returns."
+        )
+    broadcasts[keys] = _Sent(sent, jax_compat.current_trace())
     return sent
 
 
@@ -135,8 +154,30 @@ def broadcast_recv(
             f"and instance_key={instance_key}. Call `broadcast_send` with these earlier in the "
             "step."
         )
-    _require_type(sent, shape, dtype, "broadcast_recv")
-    return sent
+    _require_type(sent.value, shape, dtype, "broadcast_recv")
+    sent.is_captured |= jax_compat.current_trace() is not sent.trace
+    return sent.value
+
+
+@dataclasses.dataclass
+class _Sent:
+    value: jax.Array
+    trace: Any
+    is_captured: bool = False  # A nested trace closes over it.
+
+
+def _map(fn: Callable[[jax.Array], jax.Array], t: Any, group: Group | None) -> Any:
+    """`fn` of each array, in an order that is the same in every process."""
+    leaves, tree = jax.tree.flatten(t, _is_one_array)
+    if group is None and not jax.tree_util.treedef_is_leaf(tree):
+        between_hosts.announce_structure(trees.describe_tree(tree, ["*"] * len(leaves)))
+    for i in trees.sorted_leaf_order(tree):
+        leaves[i] = fn(_array(leaves[i]))
+    return tree.unflatten(leaves)
+
+
+def _is_one_array(node: Any) -> bool:
+    return node is None or arrays.is_number_list(node) or (type(node) is list and not node)
 
 
 def _is_int(value: Any) -> bool:

@@ -234,3 +234,29 @@ def test_pmap_arrays_convert_with_no_copy():
     assert jax.pmap(jnp.sum)(doubled.array).tolist() == [6, 14, 22, 30]
     with pytest.raises(TypeError, match="strategy.reduce"):
         float(doubled)
+
+
+def test_collective_ops_take_pytrees():
+    def step():
+        tree = {"id": replica_id()[None], "numbers": [1.0, 2.0]}
+        return collective_ops.all_reduce(tree, 2, 1, 1), collective_ops.all_gather(tree, 2, 1, 2)
+
+    strategy = mirrored(4)
+    last = jax.tree.map(
+        np.ndarray.tolist, jax.device_get(strategy.local_results(strategy.run(step))[3])
+    )
+    assert last == ({"id": [5], "numbers": [2, 4]}, {"id": [2, 3], "numbers": [1, 2, 1, 2]})
+
+
+def test_a_cached_trace_never_receives_an_old_broadcast():
+    receive = jax.jit(lambda: collective_ops.broadcast_recv((), jnp.int32, 2, 1, 1))
+
+    def send_and_receive(value, receive):
+        collective_ops.broadcast_send(replica_id() + value, (), jnp.int32, 2, 1, 1)
+        return receive()
+
+    strategy = mirrored(2)
+    plain = strategy.run(lambda: [send_and_receive(x, receive.__wrapped__) for x in (3, 5)])
+    assert strategy.local_results(plain) == ([3, 5], [3, 5])
+    with pytest.raises(ValueError, match="another `instance_key`"):
+        strategy.run(lambda: [send_and_receive(x, receive) for x in (3, 5)])

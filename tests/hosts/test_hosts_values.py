@@ -172,6 +172,9 @@ def test_collectives_between_processes(three_hosts):
             ops.all_reduce(x, 3, 1, host)
         with pytest.raises(RuntimeError, match=r"(?s)float32\[1\].*float32\[2\]"):
             ops.all_reduce(x[: 1 + bool(host)], 3, 1, 1)
+        with pytest.raises(RuntimeError, match=r"(?s)'a'.*'b'"):
+            ops.all_reduce({"b" if host else "a": 1}, 3, 1, 1)
+        assert ops.all_reduce({"a": host, "b": 2}, 3, 1, 1) == {"a": 3, "b": 6}
         results = [
             ops.all_reduce(x, 3, 1, 1, "Add", "Div"),
             ops.all_reduce(x, 3, 1, 2, "Max"),

@@ -66,6 +66,11 @@ def broadcast(x: Any | None, shape: Sequence[int], dtype: Any, group_size: int, 
     return jax.device_put(transfers.send_bits(x, like, add))
 
 
+def announce_structure(described: str) -> None:
+    """Checks that all processes pass pytrees with the same keys."""
+    _processes().hosts.announce(f"collective_ops on {described}")
+
+
 def _own_array(x: Any) -> Any:
     x = arrays.as_array(x, "The value")
     if not jax_compat.is_eager():

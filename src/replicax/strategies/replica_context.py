@@ -74,7 +74,7 @@ class ReplicaContext:
         self._strategy = strategy
         self._group: Group = strategy._group
         self._is_default = is_default  # The context of code outside every scope and step.
-        self._broadcasts: dict[Any, jax.Array] = {}  # What `broadcast_send` sent, by its keys.
+        self._broadcasts: dict[Any, Any] = {}  # What `broadcast_send` sent, by its keys.
 
     @property
     def strategy(self) -> Any:
