@@ -240,3 +240,44 @@ def test_a_function_that_cannot_be_traced_takes_no_batch():
     with pytest.raises(jax.errors.TracerArrayConversionError):
         on_host(iterator)
     assert local(strategy, next(iterator)) == [[1], [1]]
+
+
+def test_values_can_be_distributed_inside_a_function():
+    strategy = mirrored(3)
+
+    def ragged():
+        return strategy.distribute_values_from_function(
+            lambda context: np.arange(context.replica_id_in_sync_group)
+        )
+
+    assert local(strategy, rx.function(ragged)()) == [[], [0], [0, 1]]
+    total = rx.function(lambda: strategy.reduce("sum", strategy.run(jnp.size, (ragged(),)), None))
+    assert total() == 3
+    from_array = rx.function(lambda x: rx.PerReplica.from_array(x, strategy))
+    ids = from_array(np.arange(3))
+    assert local(strategy, ids) == local(strategy, rx.function(lambda: ids)()) == [0, 1, 2]
+
+
+def test_a_merge_function_can_give_each_replica_its_own_value():
+    def merge(strategy, ids):
+        tens = strategy.distribute_values_from_function(lambda c: 10 * c.replica_id_in_sync_group)
+        return tens, rx.PerReplica(strategy.local_results(ids)[::-1])
+
+    strategy = mirrored(2)
+    result = strategy.run(lambda: rx.get_replica_context().merge_call(merge, (replica_id(),)))
+    assert local(strategy, result) == [(0, 1), (10, 0)]
+
+
+def test_a_function_returns_copies_on_devices_that_are_no_replicas():
+    strategy, other = mirrored(2), jax.devices()[3]
+    total = rx.function(lambda: strategy.extended.reduce_to("sum", strategy.run(replica_id), other))
+    assert [(int(x), x.device) for x in strategy.local_results(total())] == [(1, other)]
+
+
+def test_a_merge_function_sees_the_true_rows_of_each_replica():
+    def step(x):
+        return rx.get_replica_context().merge_call(lambda s, x: s.local_results(x), (x,))
+
+    strategy = mirrored(3)
+    (batch,) = strategy.distribute_dataset([np.arange(2)])
+    assert local(strategy, strategy.run(step, (batch,))) == [([0], [1], [])] * 3

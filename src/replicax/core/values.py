@@ -108,6 +108,7 @@ class PerReplica:
                 f"replica, but the shape is {array.shape}. To split rows, use "
                 "`strategy.distribute_dataset`."
             )
+        _note_use_of(replicas)
         sharding = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
         if sharding != replicas.split:
             array = replicas.place(array, replicas.split)
@@ -165,6 +166,11 @@ class PerReplica:
         return per_replica_html(self._array, self._spec)
 
 
+def _note_use_of(replicas: ReplicaMesh) -> None:
+    if current.frame is not None:
+        current.frame.use(replicas)
+
+
 @outside_user_mesh
 def per_replica_from(replicas: ReplicaMesh, values: Sequence[Any], what: str) -> PerReplica:
     """A PerReplica from the value of each local replica. All hosts must call it."""
@@ -185,7 +191,13 @@ def per_replica_from(replicas: ReplicaMesh, values: Sequence[Any], what: str) ->
     spec = ReplicaSpec.of(replicas, shapes, dtype)
     typed = (block if block.dtype == dtype else block.astype(dtype) for block in blocks)
     padded = [arrays.pad_to(block, spec.padded_shape) for block in typed]
-    if any(isinstance(block, jax.core.Tracer) for block in padded):
+    if current.frame is not None or any(isinstance(x, jax.core.Tracer) for x in padded):
+        if replicas.hosts.count > 1:
+            raise RuntimeError(
+                f"{what} is made inside a compiled function, which cannot hold other hosts' "
+                "values. Distribute the values outside it and pass them in."
+            )
+        _note_use_of(replicas)
         return spec.wrap(jnp.stack(padded))
     return spec.wrap(replicas.stack(padded))
 
@@ -205,7 +217,12 @@ class Mirrored(ArrayOperators):
         if isinstance(self._array, jax.core.Tracer) or current.frame is not None:
             return (self._array,) * len(self._devices)
         held = {shard.device: shard.data for shard in self._array.addressable_shards}
-        return tuple(held[device] for device in self._devices if device in held)
+        # The result of an `rx.function` lies on its replicas, which may be other devices.
+        return tuple(
+            held[d] if d in held else jax.device_put(self._array.addressable_data(0), d)
+            for d in self._devices
+            if d in held or d.process_index == jax.process_index()
+        )
 
     @property
     def shape(self) -> Shape:

@@ -7,9 +7,11 @@ import jax
 from replicax.collectives import ops
 from replicax.collectives.group import Group
 from replicax.core import arrays
+from replicax.core.context import current
 from replicax.core.markers import Note, mark
 from replicax.core.operators import ArrayOperators
 from replicax.core.values import Mirrored, PerReplica
+from replicax.variables import access
 from replicax.variables.variable import Variable
 
 
@@ -41,7 +43,10 @@ class MergeValue(ArrayOperators, PerReplica):  # type: ignore[misc]
 
     @property
     def values(self) -> tuple[jax.Array, ...]:
-        return tuple(self.array)
+        lengths = current.frame.lengths(self.own) if current.frame and self.own.ndim else None
+        if lengths is None:
+            return tuple(self.array)
+        return tuple(jax.lax.split(ops.all_gather(self.own, self._group, 0, lengths), lengths))
 
     @property
     def dtype(self) -> Any:
@@ -65,6 +70,8 @@ def to_cross_replica(tree: Any, group: Group) -> Any:
 
 def to_replica(tree: Any) -> Any:
     def unwrap(leaf: Any) -> Any:
+        if type(leaf) is PerReplica and access.in_step():
+            return leaf.array[Group.of(current.frame.replicas).rank()]
         return leaf.own if isinstance(leaf, MergeValue) else leaf
 
     return jax.tree.map(unwrap, tree, is_leaf=lambda node: isinstance(node, Variable))

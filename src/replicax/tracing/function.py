@@ -43,8 +43,11 @@ def build_function(fn: Callable[..., Any], arguments: Arguments) -> Program:
     ]
     in_scope = current.strategy and current.strategy._replicas
     trace, frame = record(call, avals, lambda: Frame(in_scope, is_step=False))
-    replicas = frame.replicas or default_replicas()
     wrappers = trace.results.wrappers
+    for wrapper in wrappers:
+        if isinstance(wrapper, ReplicaSpec):
+            frame.use(wrapper.replicas)
+    replicas = frame.replicas or default_replicas()
     return new_program(
         function_name(fn),
         trace.replay,
