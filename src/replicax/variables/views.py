@@ -27,7 +27,7 @@ def bytes_per_device(cell: Cell, layout: Layout) -> int:
 
 
 def has_value(cell: Cell) -> bool:
-    return cell.arrays is not None or cell.deferred is not None
+    return cell.has_value or cell.deferred is not None
 
 
 def contents(structure: Structure, layouts: Sequence[Layout]) -> str:
