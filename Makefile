@@ -22,7 +22,7 @@ lint: $(DEV)/installed
 	$(DEV)/bin/lint-imports
 
 docs: $(DEV)/installed
-	$(DEV)/bin/mkdocs build --strict --quiet
+	$(DEV)/bin/mkdocs build --strict
 
 notebooks: $(DEV)/installed
 	$(DEV)/bin/python notebooks/execute.py
