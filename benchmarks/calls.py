@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import replicax as rx
 from benchmarks.contenders import Job
+from benchmarks.contenders.with_jax import paced
 from benchmarks.contenders.with_replicax import strategy_for, training_step
 from benchmarks.timing import in_turns, timer_of
 from benchmarks.workloads import WORKLOADS
@@ -20,7 +21,7 @@ STEPS_IN_ONE_CALL = 100
 
 
 def _compared(ours, theirs):
-    fns = {"replicax": ours, "baseline": theirs}
+    fns = {"replicax": ours, "baseline": paced(theirs)}
     timers = {name: timer_of(fn, jax.block_until_ready) for name, fn in fns.items()}
     return in_turns(timers, rounds=41, round_seconds=0.02)
 

@@ -2,10 +2,17 @@
 
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
-DEFAULT_ENVIRONMENT = Path(__file__).parent.parent / ".venv-peers"
+DEFAULT_ENVIRONMENT = Path(__file__).parent.parent / ".venv" / "peers"
 _TENSORFLOW, _TORCH = "2.22.*", "2.13.0"
+
+
+def _tensorflow_for(platform):
+    if platform == "gpu":
+        return "tensorflow[and-cuda]"
+    return "tensorflow-cpu" if sysconfig.get_platform() == "linux-x86_64" else "tensorflow"
 
 
 def python_with_peers(environment, platform):
@@ -15,8 +22,7 @@ def python_with_peers(environment, platform):
         if not python.exists():
             raise SystemExit(f"{python} does not exist. Give --peers a virtual environment.")
         return str(python)
-    name = "tensorflow[and-cuda]" if platform == "gpu" else "tensorflow"
-    requirements = [f"{name}=={_TENSORFLOW}", f"torch=={_TORCH}"]
+    requirements = [f"{_tensorflow_for(platform)}=={_TENSORFLOW}", f"torch=={_TORCH}"]
     stamp = DEFAULT_ENVIRONMENT / "installed.txt"
     if not stamp.exists() or stamp.read_text().split() != requirements:
         print(f"Installing {' and '.join(requirements)} into {DEFAULT_ENVIRONMENT}", flush=True)

@@ -30,7 +30,7 @@ def parse(arguments):
         "--peers",
         default=os.environ.get("REPLICAX_BENCH_PEERS"),
         help="a virtual environment that has TensorFlow and PyTorch; by default "
-        "$REPLICAX_BENCH_PEERS, or else they are installed into .venv-peers",
+        "$REPLICAX_BENCH_PEERS, or else they are installed into .venv/peers",
     )
     add("--output", type=Path, default=ROOT / "build" / "benchmarks")
     add("--update", action="store_true", help="keep the output's figures for what is not run")

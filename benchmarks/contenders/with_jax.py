@@ -1,5 +1,7 @@
 """Data parallelism in plain JAX, in the three ways that its documentation teaches."""
 
+import itertools
+
 import jax
 import numpy as np
 import optax
@@ -68,6 +70,16 @@ def _inputs(workload, job, mesh):
     return state, _put(mesh, P(AXIS), job.own_rows(workload.batch()))
 
 
+def paced(launch):
+    """Before JAX 0.12, a long queue on CPU devices deadlocks. So this waits as replicax does."""
+    if jax.__version_info__ >= (0, 12) or jax.default_backend() != "cpu":
+        return launch
+    if jax.local_device_count() == 1:
+        return launch
+    calls = itertools.count(1)
+    return lambda: launch() if next(calls) % 8 else jax.block_until_ready(launch())
+
+
 def _trainer(compiled, state, batch):
     def run():
         nonlocal state
@@ -77,7 +89,7 @@ def _trainer(compiled, state, batch):
     def finish(loss):
         return float(np.ravel(loss.block_until_ready())[0])
 
-    return Trainer(run, finish, f"JAX {jax.__version__}")
+    return Trainer(paced(run), finish, f"JAX {jax.__version__}")
 
 
 def shard_map(workload, job):

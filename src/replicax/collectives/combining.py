@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 
 from replicax.collectives import ops
 from replicax.collectives.group import Group
-from replicax.core import arrays, trees
+from replicax.core import arrays, pacing, trees
 from replicax.core.context import current
 from replicax.core.enums import ReduceOp
 from replicax.core.mesh import ReplicaMesh, outside_user_mesh
@@ -80,6 +80,7 @@ class Combiner:
         self._replicas = replicas
         self.description = description
         self.fn = fn
+        self._is_paced = pacing.is_needed(replicas)
         self._compiled = outside_user_mesh(jax.jit(fn, out_shardings=replicas.replicated))
 
     def __call__(self, stacked: Any) -> Any:
@@ -87,7 +88,10 @@ class Combiner:
             current.frame.use(self._replicas)
         elif self._replicas.hosts.count > 1:
             self._replicas.hosts.announce(self.description)
-        return self._compiled(stacked)
+        result = self._compiled(stacked)
+        if self._is_paced:
+            pacing.keep_pace(result)
+        return result
 
 
 def _program(spec: ReplicaSpec, what: str, combine: Callable[[jax.Array], jax.Array]) -> Combiner:

@@ -19,6 +19,7 @@ CPU_OPTIONS_FOR_LEAST_MEMORY = {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     **({"xla_disable_hlo_passes": "cse"} if jax.__version_info__ < (0, 12) else {}),
 }
+LONG_CPU_QUEUES_DEADLOCK = jax.__version_info__ < (0, 12)
 
 
 def backend_started() -> bool:

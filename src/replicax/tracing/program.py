@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from replicax.core import jax_compat
+from replicax.core import jax_compat, pacing
 from replicax.core.context import current
 from replicax.core.mesh import ReplicaMesh, in_new_buffers, outside_user_mesh
 from replicax.core.values import Mirrored, ReplicaSpec
@@ -53,6 +53,7 @@ class Program:
         self._visitors = [cell for cell in trace.cells if cell.replicas is None]
         self._packed = [cell for cell in trace.cells if cell.packing]
         self._may_call_back = jax_compat.has_side_effects(trace.jaxpr)
+        self._is_paced = pacing.is_needed(replicas)
         self._has_run = False
         self._releases = Cell.releases
 
@@ -194,12 +195,13 @@ class Program:
             hosts.announce(self._description, [args[i] for i, _ in self._shared])
         if self._shared:
             self._place(args)
-        if self._has_run:
-            return self._run(args)
-        for cell in self.written + self.read:
-            cell.require_value()
+        if not self._has_run:
+            for cell in self.written + self.read:
+                cell.require_value()
         outputs = self._run(args)
         self._has_run = True
+        if self._is_paced:
+            pacing.keep_pace(outputs[:1] or [cell.buffers[:1] for cell in self.written[:1]])
         return outputs
 
     def _require_transformable(self) -> None:
