@@ -103,5 +103,6 @@ class Host:
 
 async def _close(node: Any) -> None:
     with contextlib.suppress(Exception):
-        await asyncio.wait_for(node.close(), 5)
+        async with asyncio.timeout(5):
+            await node.close()
     node.stop()

@@ -113,7 +113,8 @@ class _Desk(SchedulerPlugin):
         """Answers when a task comes or goes, or else after a short while."""
         if known_version == self._version:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), POLL_SECONDS)
+                async with asyncio.timeout(POLL_SECONDS):
+                    await self._changed.wait()
         states = self._node.workers.values()
         heard = [state.last_seen for state in states if state.resources]
         self._heard_a_worker = max([self._heard_a_worker, *heard])

@@ -217,9 +217,11 @@ class Session:
 
     async def _disconnect(self, reason: Exception) -> None:
         with contextlib.suppress(Exception):
-            await asyncio.wait_for(self.links.close(reason), 2)
+            async with asyncio.timeout(2):
+                await self.links.close(reason)
         with contextlib.suppress(Exception):
-            await asyncio.wait_for(self.client.close(), 2)
+            async with asyncio.timeout(2):
+                await self.client.close()
         await asyncio.to_thread(self._resources.close)
         _open_sessions.discard(self)
 

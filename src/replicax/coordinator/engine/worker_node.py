@@ -45,6 +45,7 @@ class WorkerNode(Worker):
         )
         self._task, self._roster, self._access = task, roster, access
         self._on_listening = on_listening
+        self._closing: asyncio.Task[None] | None = None
         self._shards = ShardService(task, roster, access, "worker")
         self._runners: dict[str, tuple[Runner, Links]] = {}
         self.handlers[HANDLER] = make_handler(task, self._shards)
@@ -63,14 +64,26 @@ class WorkerNode(Worker):
                 return comm.abort()
             await asyncio.sleep(0.05)
 
-    async def close(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        for session in list(self._runners):
-            await self._take_notice(session, pickle.dumps(Notice(closed=True)))
-        await self._shards.close()
-        # A call that is still running is run again elsewhere, so nobody waits for it.
-        busy = bool(self.active_keys)
-        reason = kwargs.get("reason", "stopped")
-        return await super().close(timeout=2, executor_wait=not busy, reason=reason)
+    async def close(self, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        """Dask's own never ends if its first caller is cancelled, or the scheduler goes too."""
+        if self._closing is None:
+            self._closing = asyncio.create_task(self._close_once(kwargs.get("reason", "stopped")))
+        await asyncio.shield(self._closing)
+
+    async def _close_once(self, reason: str) -> None:
+        try:
+            for session in list(self._runners):
+                await self._take_notice(session, pickle.dumps(Notice(closed=True)))
+            await self._shards.close()
+            # A call that is still running is run again elsewhere, so nobody waits for it.
+            busy = bool(self.active_keys)
+            with contextlib.suppress(Exception):
+                async with asyncio.timeout(4):
+                    await super().close(timeout=2, executor_wait=not busy, reason=reason)
+        finally:
+            self.executor.shutdown(wait=False)
+            self.stop()
+            self._event_finished.set()
 
     async def runner_for(self, session: str) -> Runner:
         if session not in self._runners:
