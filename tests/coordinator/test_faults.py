@@ -166,7 +166,6 @@ def test_a_frozen_worker_is_replaced_and_its_late_write_is_ignored(cluster, tmp_
 
         coordinator.schedule(add).fetch()
         os.kill(int((tmp_path / "pid").read_text()), signal.SIGCONT)
-        wait_until(lambda: len(strategy._session.live_workers()) == 3)
         assert len(set(on_each_worker(coordinator, os.getpid, tmp_path))) == 3
         assert int(counter) == 1
 
