@@ -132,7 +132,7 @@ def test_workers_share_the_gpus(monkeypatch):
 @pytest.mark.parametrize(
     ("args", "shown"),
     [
-        (["--workers", "0", __file__], "--workers must be at least 1"),
+        (["--workers", "0", __file__], "`--workers` must be at least 1"),
         (["--workers", "1", "--max-restarts", "-1", __file__], "-1"),
         (["--workers", "1", "missing.py"], "'missing.py' does not exist"),
         (["--workers", "1"], "Name the script"),

@@ -107,7 +107,7 @@ def test_bad_clusters():
         rx.Server(spec)
     with pytest.raises(ValueError, match="Task index is 3"):
         rx.Server(spec, "ps", 3)
-    with pytest.raises(ValueError, match="ps must be at least 1"):
+    with pytest.raises(ValueError, match="`ps` must be at least 1"):
         rx.local_cluster(ps=0)
 
 

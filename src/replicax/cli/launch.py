@@ -6,8 +6,9 @@ import argparse
 import os
 import sys
 
-from replicax.cluster.local_job import check_count, local_tasks
+from replicax.cluster.local_job import local_tasks
 from replicax.cluster.supervisor import Supervisor, report
+from replicax.core.counts import require_count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,12 +47,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    check_count("--workers", args.workers)
-    check_count("--max-restarts", args.max_restarts, least=0)
-    check_count("--ps", args.ps, least=0)
-    check_count("--grace-period", args.grace_period, least=0)
+    require_count("--workers", args.workers)
+    require_count("--max-restarts", args.max_restarts, least=0)
+    require_count("--ps", args.ps, least=0)
+    require_count("--grace-period", args.grace_period, least=0)
     if args.devices_per_worker is not None:
-        check_count("--devices-per-worker", args.devices_per_worker)
+        require_count("--devices-per-worker", args.devices_per_worker)
     script = args.script[1:] if args.script[:1] == ["--"] else args.script
     if not script:
         raise ValueError("Name the script to run: `replicax launch --workers 2 train.py`.")

@@ -8,6 +8,8 @@ import tempfile
 from collections.abc import Callable
 from typing import TypeVar
 
+from replicax.core.counts import require_count
+
 T = TypeVar("T")
 
 
@@ -24,13 +26,13 @@ def launch(fn: Callable[[], T], *, workers: int, devices_per_worker: int = 1) ->
     2
     """
     from replicax.cluster import calls
-    from replicax.cluster.local_job import check_count, local_tasks
+    from replicax.cluster.local_job import local_tasks
     from replicax.cluster.supervisor import Supervisor
 
     if not callable(fn):
         raise TypeError(f"launch needs a function, but got {fn!r}. Pass `train`, not `train()`.")
-    check_count("workers", workers)
-    check_count("devices_per_worker", devices_per_worker)
+    require_count("workers", workers)
+    require_count("devices_per_worker", devices_per_worker)
     with tempfile.TemporaryDirectory(prefix="replicax-launch-") as name:
         folder = pathlib.Path(name)
         calls.write_call(folder, fn)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 import os
 import sys
 from collections.abc import Sequence
@@ -13,14 +12,6 @@ from replicax.cluster.processes import Task
 from replicax.cluster.tf_config import format_tf_config
 
 SERVER_COMMAND = (sys.executable, "-m", "replicax", "server")
-
-
-def check_count(name: str, value: object, least: int = 1) -> None:
-    """Refuses what is not a whole number of at least `least`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be a whole number, but got {value!r}.")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, but got {value}.")
 
 
 def local_tasks(

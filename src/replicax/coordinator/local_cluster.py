@@ -16,12 +16,13 @@ from collections.abc import Sequence
 
 from replicax.cluster import processes
 from replicax.cluster.address import LOOPBACK, free_addresses, listen, parse_address
-from replicax.cluster.local_job import check_count, local_tasks
+from replicax.cluster.local_job import local_tasks
 from replicax.cluster.resolvers import SimpleClusterResolver
 from replicax.cluster.spec import ClusterSpec
 from replicax.cluster.tf_config import format_tf_config
 from replicax.coordinator.environment import python_path
 from replicax.coordinator.roster import Roster
+from replicax.core.counts import require_count
 
 _START_SECONDS = 180
 
@@ -40,8 +41,8 @@ def local_cluster(
     """
     from replicax.coordinator import engine  # noqa: F401  Says how to install Dask, before any process starts.
 
-    check_count("workers", workers)
-    check_count("ps", ps)
+    require_count("workers", workers)
+    require_count("ps", ps)
     if ports is not None:
         if len(ports) != workers + ps:
             raise ValueError(

@@ -11,10 +11,13 @@ from replicax.core import arrays, jax_compat
 from replicax.core.jax_compat import open_jaxpr
 
 ELEMENTWISE = frozenset(
-    "abs acos add add_any and asin atan atan2 cbrt ceil clamp complex conj convert_element_type "  # noqa: SIM905
-    "copy cos div eq erf exp exp2 expm1 floor ge gt imag integer_pow is_finite le log log1p "
-    "logistic lt max min mul ne neg not one_minus_square or pow real reduce_precision rem round "
-    "rsqrt select_n sign sin sqrt square stop_gradient sub tan tanh xor".split()
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
+    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor
+    ge gt imag integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg
+    nextafter not one_minus_square or pow real reduce_precision rem round rsqrt select_n
+    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square
+    stop_gradient sub tan tanh xor
+    """.split()  # noqa: SIM905
 )
 _CALLS = {"jit", "closed_call", "call", "core_call", "eval_jaxpr"}
 _CALLS_WITH_RULES = {"remat2", "custom_jvp_call", "custom_vjp_call"}

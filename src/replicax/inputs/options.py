@@ -1,19 +1,10 @@
 """What a dataset function is told, and the options of a distributed dataset."""
 
 import dataclasses
-import numbers
 from typing import Any
 
+from replicax.core.counts import require_count
 from replicax.core.enums import Choice
-
-
-def require_count(name: str, value: Any, least: int) -> int:
-    """`value` as an int, or an error that names it."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"`{name}` must be a whole number, but is {value!r:.60}.")
-    if int(value) < least:
-        raise ValueError(f"`{name}` must be at least {least}, but is {value}.")
-    return int(value)
 
 
 class InputReplicationMode(Choice):

@@ -9,10 +9,10 @@ import numpy as np
 from jax import lax
 
 from replicax.core import arrays
+from replicax.core.counts import require_count
 from replicax.core.mesh import ReplicaMesh, outside_user_mesh
 from replicax.core.values import PerReplica, ReplicaSpec
 from replicax.inputs import stacks
-from replicax.inputs.options import require_count
 from replicax.inputs.stacks import Stretch, step_axis
 from replicax.tracing.arguments import Arguments
 from replicax.tracing.cache import function_name

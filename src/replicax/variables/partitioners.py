@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from replicax.core import arrays
 from replicax.core.context import current
+from replicax.core.counts import require_count
 
 
 class Partitioner(Protocol):
@@ -22,10 +23,7 @@ class Partitioner(Protocol):
 
 def _require_positive(**values: Any) -> None:
     for name, value in values.items():
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-            raise TypeError(f"`{name}` must be an int, but is {value!r}.")
-        if value < 1:
-            raise ValueError(f"`{name}` must be at least 1, but is {value}.")
+        require_count(name, value)
 
 
 def _counts(shape: Sequence[int], axis: int, count: int, limit: int | None = None) -> list[int]:

@@ -20,14 +20,6 @@ from jax.extend import core as jex
 from replicax.coordinator.storage.layout import Layout
 from replicax.core import jax_compat, jaxprs
 
-ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
-    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
-    imag integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg nextafter not or
-    pow real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic
-    shift_right_logical sign sin sinh sqrt square stop_gradient sub
-    tan tanh xor""".split()  # noqa: SIM905
-)
 _COMBINERS = {
     "reduce_sum": lax.add,
     "reduce_prod": lax.mul,
@@ -121,6 +113,8 @@ class Graph:
         name = eqn.primitive.name
         if (body := jaxprs.called_jaxpr(eqn)) is not None:
             return self.call(body, operands)
+        if name == "reshard":  # It concerns explicit mesh axes, and a server has none.
+            return operands
         if name == "cond" and any(value.layout for value in operands):
             return self._select(eqn, operands)
 
@@ -129,7 +123,7 @@ class Graph:
             return results if eqn.primitive.multiple_results else results[0]
 
         shapes = [var.aval.shape for var in eqn.outvars]
-        if name in ELEMENTWISE:
+        if name in jaxprs.ELEMENTWISE:
             return [self._elementwise(bind, operands, shapes[0])]
         if operands and operands[0].axis is not None:
             result = self._on_shards(eqn, bind, operands, shapes[0])

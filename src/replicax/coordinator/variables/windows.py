@@ -13,7 +13,6 @@ from jax import lax
 from jax.extend import core as jex
 from jax.extend import random as jex_random
 
-from replicax.coordinator.storage.graph import ELEMENTWISE
 from replicax.core import arrays, jax_compat, jaxprs
 
 
@@ -82,7 +81,7 @@ class Windows:
         name, params, (axis, start, size) = eqn.primitive.name, eqn.params, self._window
         cut = arrays.with_length(shape, axis, size)
         same_rank = all(len(x.shape) in (0, len(shape)) for x in operands)
-        if name in ELEMENTWISE or (name == "bitcast_convert_type" and same_rank):
+        if name in jaxprs.ELEMENTWISE or (name == "bitcast_convert_type" and same_rank):
             spans = [bool(x.shape) and x.shape[axis] == shape[axis] for x in operands]
             return lambda: jaxprs.bind(
                 eqn, [x.part() if spanning else x.whole() for x, spanning in zip(operands, spans)]

@@ -10,9 +10,9 @@ import jax
 from replicax.cluster.startup import current_hosts
 from replicax.core import jax_compat
 from replicax.core.context import current
+from replicax.core.counts import require_count
 from replicax.core.hosts import Hosts
 from replicax.inputs.iterator import DistributedIterator
-from replicax.inputs.options import require_count
 from replicax.training.checkpoints import saving
 from replicax.training.checkpoints.items import checked_items, variables_of
 from replicax.training.checkpoints.preemption import Watcher
