@@ -1,6 +1,8 @@
 """Turns the results into Markdown tables and a plot."""
 
 from benchmarks.contenders import CONTENDERS
+from benchmarks.timing import ratio
+from benchmarks.workloads import WORKLOADS
 
 STEP_PARTS = {"one_process": "One process", "two_processes": "Two processes"}
 # For each other part: the headings of its cases, of our time, and of the time that it is held to.
@@ -34,10 +36,12 @@ def _with_unit(seconds):
 
 
 def _ratio(ours, theirs):
-    return f"{ours['median'] / theirs['median']:.2f}"
+    return f"{ratio(ours, theirs):.2f}"
 
 
-def _step_table(title, by_workload):
+def _step_table(title, results):
+    by_workload = {name: results[name] for name in WORKLOADS if name in results}
+
     def cell(figures, name):
         if name not in figures:
             return ""
@@ -81,8 +85,8 @@ def _machine(results):
 
 def tables(results):
     parts = [
-        f"{_machine(results)}. Each time is a median, with its range. In bold: replicax's time "
-        "over the other's.\n",
+        f"{_machine(results)}. Each time is a median, with its range. In bold: the median over the "
+        "rounds of replicax's time over the other's.\n",
         *(_step_table(title, results[p]) for p, title in STEP_PARTS.items() if p in results),
         *(_comparison_table(h, results[p]) for p, h in _COMPARISONS.items() if p in results),
     ]
@@ -98,7 +102,7 @@ def plot(results, path):
     parts = [part for part in STEP_PARTS if part in results]
     if not parts:
         return
-    workloads = list(dict.fromkeys(w for part in parts for w in results[part]))
+    workloads = [name for name in WORKLOADS if any(name in results[part] for part in parts)]
     names = [[n for n in CONTENDERS if any(n in x for x in results[p].values())] for p in parts]
     heights = list(map(len, names))
     figure = Figure((3 + 2.6 * len(workloads), 1.5 + 0.3 * sum(heights)), layout="constrained")

@@ -20,7 +20,13 @@ def in_turns(timers, rounds=ROUNDS, round_seconds=ROUND_SECONDS):
 
 
 def summary(samples):
-    return {"median": statistics.median(samples), "min": min(samples), "max": max(samples)}
+    extremes = {"min": min(samples), "max": max(samples)}
+    return {"median": statistics.median(samples), **extremes, "rounds": list(samples)}
+
+
+def ratio(ours, theirs):
+    """The median of the rounds' ratios, which holds even if the machine's speed drifts."""
+    return statistics.median(a / b for a, b in zip(ours["rounds"], theirs["rounds"], strict=True))
 
 
 def timer_of(fn, wait):
