@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from jax.extend import core as jex
-from jax.interpreters import partial_eval
 
 from replicax.core import arrays, jax_compat, jaxprs
 from replicax.core.mesh import ReplicaMesh
@@ -17,8 +16,7 @@ _KINDS = {"psum": "all-reduce", "pmax": "all-reduce", "pmin": "all-reduce", "ppe
 
 def collectives_of(closed: Any, replicas: ReplicaMesh) -> tuple[Collective, ...]:
     """Those whose results are used, largest total first. Equal ones on a line are counted up."""
-    jaxpr = jax_compat.open_jaxpr(closed)[0]
-    used, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    used, _ = jax_compat.without_dead_code(closed, optional_inputs=0)
     counts: collections.Counter[tuple[Any, ...]] = collections.Counter()
     for eqn, calls in _calls(used, 1):
         if not jaxprs.is_collective(eqn, replicas.axes):

@@ -10,6 +10,7 @@ import numpy as np
 
 from replicax.core import arrays
 from replicax.core.arrays import Shape
+from replicax.core.key_bits import to_bits
 
 # The shape and dtype of each leaf of a batch.
 Types: TypeAlias = tuple[tuple[Shape, Any], ...]
@@ -70,8 +71,7 @@ class Batch:
         """Tells batches with different contents apart, in any process."""
         total = 0
         for leaf in self.leaves:
-            data = jax.random.key_data(leaf) if arrays.is_key(leaf.dtype) else leaf
-            total = zlib.crc32(np.asarray(data).tobytes(), total)
+            total = zlib.crc32(np.asarray(to_bits(leaf)).tobytes(), total)
         return total
 
 

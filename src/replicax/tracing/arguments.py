@@ -11,7 +11,7 @@ import numpy as np
 
 from replicax.core import arrays
 from replicax.core.arrays import Shape
-from replicax.core.values import PerReplica, ReplicaSpec
+from replicax.core.values import PerReplica
 from replicax.variables.variable import Variable
 
 
@@ -134,7 +134,3 @@ class Arguments:
 
 
 _DTYPES_AS_THEY_ARE = frozenset(map(np.dtype, ("float32", "int32", "uint32", "uint8", "bool")))
-
-
-def is_per_replica(kind: Any) -> bool:
-    return isinstance(kind, ReplicaSpec)

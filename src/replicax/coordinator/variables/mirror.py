@@ -15,7 +15,8 @@ import numpy as np
 
 from replicax.coordinator.variables.last_writes import LastWrites
 from replicax.coordinator.variables.remote_arrays import RemoteArrays, pull
-from replicax.core import arrays, jax_compat
+from replicax.core import jax_compat
+from replicax.core.key_bits import from_bits
 from replicax.core.mesh import ReplicaMesh, outside_user_mesh
 from replicax.tracing.arguments import Arguments
 from replicax.tracing.program import Body, Program
@@ -25,15 +26,6 @@ from replicax.variables.layout import Layout
 
 if TYPE_CHECKING:
     from replicax.coordinator.variables.channel import Channel, WriteCallback
-
-
-def to_bits(x: Any) -> Any:
-    """An array as the servers store it."""
-    return jax.random.key_data(x) if arrays.is_key(x.dtype) else x
-
-
-def from_bits(bits: Any, dtype: Any) -> Any:
-    return jax.random.wrap_key_data(bits, dtype=dtype) if arrays.is_key(dtype) else bits
 
 
 class _Plan(NamedTuple):

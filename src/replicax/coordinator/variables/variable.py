@@ -21,11 +21,12 @@ from replicax.coordinator.storage.layout import Leaf
 from replicax.coordinator.storage.store import Key
 from replicax.coordinator.variables.copies import ServerCopy
 from replicax.coordinator.variables.initializers import Initializer
-from replicax.coordinator.variables.mirror import Mirror, from_bits, to_bits
+from replicax.coordinator.variables.mirror import Mirror
 from replicax.coordinator.variables.remote_arrays import RemoteArrays, check_rows, pull
 from replicax.coordinator.worker_context import current_worker
 from replicax.core import arrays, jax_compat
 from replicax.core.context import current
+from replicax.core.key_bits import bits_type, from_bits, to_bits
 from replicax.core.markers import Note, mark
 from replicax.variables import access, partitioners
 from replicax.variables.initial import InitialValue
@@ -56,7 +57,7 @@ class ServerVariable(Variable, Shippable):
             for x, partitioner in zip(initial.leaves, chosen)
         ]
         leaves = [
-            strategy._placer.place(*stored_type(x), *count, near)
+            strategy._placer.place(*bits_type(x), *count, near)
             for x, count in zip(initial.leaves, counts)
         ]
         self._settle(initial.leaves, leaves, session.shipper.new_token())
@@ -264,12 +265,6 @@ class ServerVariable(Variable, Shippable):
             f"{self._label} lives on parameter servers and cannot be pickled or copied. Use "
             "`variable.numpy()`, `rx.Variable(variable.value)` or an `rx.CheckpointManager`."
         )
-
-
-def stored_type(x: Any) -> tuple[arrays.Shape, np.dtype]:
-    if arrays.is_key(x.dtype):
-        x = jax.eval_shape(to_bits, jax.ShapeDtypeStruct(x.shape, x.dtype))
-    return tuple(x.shape), np.dtype(x.dtype)
 
 
 def require_concrete(values: list[Any], label: str) -> list[Any]:

@@ -16,6 +16,7 @@ from replicax.core import arrays
 from replicax.core.arrays import Shape
 from replicax.core.enums import VariableAggregation
 from replicax.core.hosts import Hosts
+from replicax.core.key_bits import bits_type, from_bits, to_bits
 from replicax.core.mesh import outside_user_mesh
 from replicax.variables import access, storage
 from replicax.variables.cell import Cell
@@ -47,14 +48,6 @@ class Snapshot(NamedTuple):
     arrays: Sequence[SavedArray]
 
 
-def bits_type(layout: Layout) -> tuple[Shape, np.dtype]:
-    """The shape and dtype under which an array is stored."""
-    if not arrays.is_key(layout.dtype):
-        return layout.shape, np.dtype(layout.dtype)
-    bits = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(layout.shape, layout.dtype))
-    return bits.shape, bits.dtype
-
-
 def block_lengths(block: Block) -> Shape:
     return tuple(part.stop - part.start for part in block)
 
@@ -82,7 +75,7 @@ class _DeviceArray:
             sharding = layout.sharding(cell.replicas)
         self.shape, self.dtype = bits_type(layout)
         self.block_shape = _shard_shape(sharding, layout)
-        bits = jax.random.key_data(array) if arrays.is_key(layout.dtype) else array
+        bits = to_bits(array)
         held = {shard.device: shard.data for shard in bits.addressable_shards}
         self._own: list[tuple[Block, jax.Array]] = []
         if hosts.index == 0 or not sharding.is_fully_addressable:
@@ -134,7 +127,7 @@ def _load_whole(cell: Cell, read: ReadBlocks, is_total: bool) -> Callable[[], No
     values = list(read((i, tuple(slice(0, n) for n in shape)) for i, shape in enumerate(shapes)))
 
     def store() -> None:
-        pairs = [(_from_bits(x, layout), layout) for x, layout in zip(values, cell.layouts)]
+        pairs = [(from_bits(x, layout.dtype), layout) for x, layout in zip(values, cell.layouts)]
         cell.store([storage.stored_from(*pair, cell, is_total=is_total) for pair in pairs])
 
     return store
@@ -153,14 +146,10 @@ def _load_shards(cell: Cell, read: ReadBlocks) -> list[jax.Array]:
     pieces: list[list[jax.Array]] = [[] for _ in layouts]
     for (i, _, devices), values in zip(wanted, read((i, block) for i, block, _ in wanted)):
         padded = arrays.pad_to(values, _shard_shape(shardings[i], layouts[i]))
-        pieces[i] += [_from_bits(jax.device_put(padded, device), layouts[i]) for device in devices]
+        pieces[i] += [
+            from_bits(jax.device_put(padded, device), layouts[i].dtype) for device in devices
+        ]
     return [
         jax.make_array_from_single_device_arrays(layout.stored_shape(replicas), sharding, parts)
         for layout, sharding, parts in zip(layouts, cell.shardings(), pieces)
     ]
-
-
-def _from_bits(bits: Any, layout: Layout) -> Any:
-    if not arrays.is_key(layout.dtype):
-        return bits
-    return jax.random.wrap_key_data(bits, dtype=layout.dtype)

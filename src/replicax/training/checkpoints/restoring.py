@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from replicax.core.hosts import Hosts
+from replicax.core.key_bits import bits_type
 from replicax.inputs.iterator import DistributedIterator
 from replicax.training.checkpoints import blocks
 from replicax.training.checkpoints.agreement import Agreement, cause_of
@@ -83,7 +84,7 @@ class _Restoration:
             try:
                 stores = self._files.open(map(array_name, paths))
                 for store, layout, path in zip(stores, variable._cell.layouts, paths):
-                    if (store.shape, store.dtype.numpy_dtype) != blocks.bits_type(layout):
+                    if (store.shape, store.dtype.numpy_dtype) != bits_type(layout):
                         raise ValueError(f"{array_name(path)} has another shape or dtype")
                 self.changes.append(blocks.load(variable, functools.partial(read_blocks, stores)))
             except ValueError as error:

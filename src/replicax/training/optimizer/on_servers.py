@@ -17,9 +17,9 @@ from replicax.coordinator.storage.layout import Layout, Leaf
 from replicax.coordinator.storage.store import NoValueError
 from replicax.coordinator.storage.update import Form, Rule, Slot, Update
 from replicax.coordinator.variables.gradients import GradientSplitter, servers_of
-from replicax.coordinator.variables.mirror import from_bits, to_bits
-from replicax.coordinator.variables.variable import ServerVariable, stored_type
+from replicax.coordinator.variables.variable import ServerVariable
 from replicax.core import arrays
+from replicax.core.key_bits import bits_type, from_bits, to_bits
 from replicax.core.pickling import pickle_code
 from replicax.training.optimizer import sparse
 from replicax.training.optimizer.optimizer import Optimizer
@@ -56,7 +56,7 @@ class ServerOptimizer(Optimizer, Shippable):
             layout = Layout((first,)) if owner is None else parameters[owner].layout
             # With a copy of the step count on each server, Adam needs no talk between them.
             copies = tuple(others) if owner is None and not x.shape else ()
-            leaves.append(Leaf(*stored_type(x), layout, copies))
+            leaves.append(Leaf(*bits_type(x), layout, copies))
         structure, state_types = self._form.structure, self._form.types
         return ServerVariable._at(self._strategy, "optimizer state", structure, state_types, leaves)
 
@@ -84,7 +84,7 @@ class ServerOptimizer(Optimizer, Shippable):
         form = Form(
             _pickled(function, "An extra argument of `apply_gradients`"),
             num_gradients=len(local),
-            extras=tuple(map(stored_type, extras)),
+            extras=tuple(map(bits_type, extras)),
         )
         tables = {i: g for i, g in enumerate(local) if isinstance(g, IndexedSlices)}
         lazy = tables if self._changes_only_rows(update, tables) else ()
