@@ -33,13 +33,21 @@ def bind(eqn: Any, operands: Sequence[Any]) -> list[Any]:
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
-def evaluate(closed: Any, args: Sequence[Any], rule: Rule = bind) -> list[Any]:
-    """Replays a jaxpr, with `rule(eqn, operands)` giving each equation's results."""
+def evaluate(
+    closed: Any,
+    args: Sequence[Any],
+    rule: Rule = bind,
+    constant: Callable[[Any], Any] = lambda value: value,
+) -> list[Any]:
+    """Replays a jaxpr, with `rule(eqn, operands)` giving each equation's results.
+
+    `constant` turns the jaxpr's constants and literals into the kind of value that `rule` takes.
+    """
     jaxpr, consts = open_jaxpr(closed)
-    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(constant, consts), *args], strict=True))
 
     def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, jex.Literal) else env[atom]
+        return constant(atom.val) if isinstance(atom, jex.Literal) else env[atom]
 
     for eqn in jaxpr.eqns:
         with jax_compat.equation_context(eqn):

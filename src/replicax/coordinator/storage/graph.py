@@ -15,10 +15,9 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core as jex
 
 from replicax.coordinator.storage.layout import Layout
-from replicax.core import jax_compat, jaxprs
+from replicax.core import jaxprs
 
 _COMBINERS = {
     "reduce_sum": lax.add,
@@ -70,16 +69,7 @@ class Graph:
         return Value(shape, pieces, layout.axis, layout.sizes)
 
     def call(self, closed: Any, operands: Sequence[Value]) -> list[Value]:
-        jaxpr, consts = jax_compat.open_jaxpr(closed)
-        values = [*map(self._constant, consts), *operands]
-        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], values, strict=True))
-
-        def read(atom: Any) -> Value:
-            return self._constant(atom.val) if isinstance(atom, jex.Literal) else env[atom]
-
-        for eqn in jaxpr.eqns:
-            env.update(zip(eqn.outvars, self._equation(eqn, [read(x) for x in eqn.invars])))
-        return [read(atom) for atom in jaxpr.outvars]
+        return jaxprs.evaluate(closed, operands, self._equation, self._constant)
 
     def cut(self, value: Value, layout: Layout | None) -> list[Node]:
         """The value's pieces under another layout."""

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core as jex
 from jax.extend import random as jex_random
 
-from replicax.core import arrays, jax_compat, jaxprs
+from replicax.core import arrays, jaxprs
 
 
 class Window(NamedTuple):
@@ -39,16 +38,7 @@ class Windows:
         return self._call(closed, [])[output]
 
     def _call(self, closed: Any, operands: Sequence[_Lazy]) -> list[_Lazy]:
-        jaxpr, consts = jax_compat.open_jaxpr(closed)
-        values = [*map(self._constant, consts), *operands]
-        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], values, strict=True))
-
-        def read(atom: Any) -> _Lazy:
-            return self._constant(atom.val) if isinstance(atom, jex.Literal) else env[atom]
-
-        for eqn in jaxpr.eqns:
-            env.update(zip(eqn.outvars, self._equation(eqn, [read(x) for x in eqn.invars])))
-        return [read(atom) for atom in jaxpr.outvars]
+        return jaxprs.evaluate(closed, operands, self._equation, self._constant)
 
     def _constant(self, constant: Any) -> _Lazy:
         return self._cut_from(jnp.shape(constant), lambda: constant)
