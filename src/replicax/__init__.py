@@ -54,7 +54,7 @@ if _typing.TYPE_CHECKING:
     from . import collective_ops as collective_ops
     from . import compat as compat
     from .auto import auto_strategy as auto_strategy
-    from .cluster.launch import launch as launch
+    from .checkpoints.manager import CheckpointManager as CheckpointManager
     from .cluster.resolvers import ClusterResolver as ClusterResolver
     from .cluster.resolvers import SimpleClusterResolver as SimpleClusterResolver
     from .cluster.resolvers import UnionResolver as UnionResolver
@@ -62,18 +62,20 @@ if _typing.TYPE_CHECKING:
     from .cluster.spec import ClusterSpec as ClusterSpec
     from .cluster.tf_config import TFConfigClusterResolver as TFConfigClusterResolver
     from .cluster.tpu import TPUClusterResolver as TPUClusterResolver
-    from .coordinator.cluster_coordinator import ClusterCoordinator as ClusterCoordinator
-    from .coordinator.local_cluster import local_cluster as local_cluster
-    from .coordinator.per_worker import PerWorkerValue as PerWorkerValue
-    from .coordinator.per_worker import PerWorkerValues as PerWorkerValues
-    from .coordinator.remote_value import RemoteValue as RemoteValue
-    from .coordinator.server import Server as Server
-    from .coordinator.strategy import ParameterServerStrategy as ParameterServerStrategy
-    from .coordinator.worker_context import get_current_worker_index as get_current_worker_index
     from .explanation.explain import explain as explain
+    from .launcher.launch import launch as launch
+    from .parameter_server.cluster_coordinator import ClusterCoordinator as ClusterCoordinator
+    from .parameter_server.local_cluster import local_cluster as local_cluster
+    from .parameter_server.per_worker import PerWorkerValue as PerWorkerValue
+    from .parameter_server.per_worker import PerWorkerValues as PerWorkerValues
+    from .parameter_server.remote_value import RemoteValue as RemoteValue
+    from .parameter_server.server import Server as Server
+    from .parameter_server.strategy import ParameterServerStrategy as ParameterServerStrategy
+    from .parameter_server.worker_context import (
+        get_current_worker_index as get_current_worker_index,
+    )
     from .strategies.multi_worker import MultiWorkerMirroredStrategy as MultiWorkerMirroredStrategy
     from .strategies.tpu import TPUStrategy as TPUStrategy
-    from .training.checkpoints.manager import CheckpointManager as CheckpointManager
 
     experimental_get_current_worker_index = get_current_worker_index
 
@@ -82,7 +84,7 @@ _ON_FIRST_USE = {
     "collective_ops": ".collective_ops",
     "compat": ".compat",
     "auto_strategy": ".auto:auto_strategy",
-    "launch": ".cluster.launch:launch",
+    "launch": ".launcher.launch:launch",
     "ClusterResolver": ".cluster.resolvers:ClusterResolver",
     "SimpleClusterResolver": ".cluster.resolvers:SimpleClusterResolver",
     "UnionResolver": ".cluster.resolvers:UnionResolver",
@@ -90,19 +92,21 @@ _ON_FIRST_USE = {
     "ClusterSpec": ".cluster.spec:ClusterSpec",
     "TFConfigClusterResolver": ".cluster.tf_config:TFConfigClusterResolver",
     "TPUClusterResolver": ".cluster.tpu:TPUClusterResolver",
-    "ClusterCoordinator": ".coordinator.cluster_coordinator:ClusterCoordinator",
-    "local_cluster": ".coordinator.local_cluster:local_cluster",
-    "PerWorkerValue": ".coordinator.per_worker:PerWorkerValue",
-    "PerWorkerValues": ".coordinator.per_worker:PerWorkerValues",
-    "RemoteValue": ".coordinator.remote_value:RemoteValue",
-    "Server": ".coordinator.server:Server",
-    "ParameterServerStrategy": ".coordinator.strategy:ParameterServerStrategy",
-    "get_current_worker_index": ".coordinator.worker_context:get_current_worker_index",
+    "ClusterCoordinator": ".parameter_server.cluster_coordinator:ClusterCoordinator",
+    "local_cluster": ".parameter_server.local_cluster:local_cluster",
+    "PerWorkerValue": ".parameter_server.per_worker:PerWorkerValue",
+    "PerWorkerValues": ".parameter_server.per_worker:PerWorkerValues",
+    "RemoteValue": ".parameter_server.remote_value:RemoteValue",
+    "Server": ".parameter_server.server:Server",
+    "ParameterServerStrategy": ".parameter_server.strategy:ParameterServerStrategy",
+    "get_current_worker_index": ".parameter_server.worker_context:get_current_worker_index",
     "explain": ".explanation.explain:explain",
     "MultiWorkerMirroredStrategy": ".strategies.multi_worker:MultiWorkerMirroredStrategy",
     "TPUStrategy": ".strategies.tpu:TPUStrategy",
-    "CheckpointManager": ".training.checkpoints.manager:CheckpointManager",
-    "experimental_get_current_worker_index": ".coordinator.worker_context:get_current_worker_index",
+    "CheckpointManager": ".checkpoints.manager:CheckpointManager",
+    "experimental_get_current_worker_index": (
+        ".parameter_server.worker_context:get_current_worker_index"
+    ),
 }
 
 experimental_set_strategy = set_strategy

@@ -5,10 +5,11 @@ from typing import Any
 
 import jax
 
-from replicax.cluster import hardware, startup
+from replicax.cluster import hardware
 from replicax.cluster.roles import read_roster
 from replicax.cluster.slurm import SlurmClusterResolver
 from replicax.cluster.tf_config import EVALUATOR
+from replicax.multihost import startup
 from replicax.strategies.base import Strategy
 from replicax.strategies.mirrored import MirroredStrategy
 from replicax.strategies.multi_worker import MultiWorkerMirroredStrategy
@@ -42,7 +43,7 @@ def choose_strategy() -> tuple[Any, dict[str, Any], str]:
     cluster, evaluates = resolver.cluster_spec(), resolver.task_type == EVALUATOR
     options = {"cluster_resolver": resolver}
     if not evaluates and "ps" in cluster.jobs and cluster.num_tasks("ps"):
-        from replicax.coordinator.strategy import ParameterServerStrategy
+        from replicax.parameter_server.strategy import ParameterServerStrategy
 
         return ParameterServerStrategy, options, "TF_CONFIG lists parameter servers"
     roster = read_roster(resolver)

@@ -16,12 +16,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from replicax.cluster import startup
 from replicax.collectives import between_hosts, ops
 from replicax.collectives.group import Group
 from replicax.core import arrays, jax_compat, trees
 from replicax.core.context import current
 from replicax.core.enums import ReduceOp
+from replicax.multihost import startup
 from replicax.strategies import replica_context
 from replicax.strategies.context import require_replica_context
 
@@ -208,7 +208,7 @@ def _group(size: Any, group_key: Any, instance_key: Any, hint: Any) -> Group | N
                 "traced, so close over it instead."
             )
     _choice("communication_hint", hint, ("auto", "ring", "nccl"))
-    if size > 0 and current.replica is None and current.frame is None and startup.has_peers():
+    if size > 0 and current.replica is None and current.trace_state is None and startup.has_peers():
         return None
     whole = require_replica_context()._group
     if size < 1 or whole.total % size:

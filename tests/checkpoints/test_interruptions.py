@@ -30,7 +30,7 @@ def restored(directory, size):
 def test_sigkill_at_20_random_moments(tmp_path):
     done = run(
         """
-        import replicax.training.checkpoints.restoring  # Once, before any thread, for all forks.
+        import replicax.checkpoints.restoring  # Once, before any thread, for all forks.
 
         def save_for_ever(report):
             rx.set_cpu_device_count(2)
@@ -130,7 +130,7 @@ def test_sigterm_saves_the_step_and_ends_the_loop(tmp_path):
 def test_a_script_that_does_not_answer_can_still_be_ended(tmp_path, polls):
     done = run(
         f"""
-        from replicax.training.checkpoints import preemption
+        from replicax.checkpoints import preemption
         preemption._GRACE_SECONDS = 0.2
         manager = rx.CheckpointManager(directory, {{"v": rx.Variable(0)}})
         if {polls}:

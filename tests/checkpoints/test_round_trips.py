@@ -17,7 +17,7 @@ import pytest
 from tools import mirrored, variable
 
 import replicax as rx
-from replicax.training.checkpoints import array_files
+from replicax.checkpoints import array_files
 
 TABLE = np.arange(30, dtype=np.float32).reshape(10, 3)
 FIXTURES = pathlib.Path(__file__).parent / "fixtures"
@@ -272,7 +272,7 @@ def test_a_sharded_array_is_never_whole(tmp_path):
     assert peak < 2 * shard_bytes
     files = [path for path in (tmp_path / "1/default/table/c").rglob("*") if path.is_file()]
     assert [path.stat().st_size // shard_bytes for path in files] == [1] * 8
-    assert {s.data.nbytes for s in target._cell.arrays[0].addressable_shards} == {shard_bytes}
+    assert {s.data.nbytes for s in target._storage.arrays[0].addressable_shards} == {shard_bytes}
     np.testing.assert_array_equal(target.numpy(), table.numpy())
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import replicax as rx
 from replicax.cluster.roles import read_roster
-from replicax.cluster.timeouts import Timeouts
+from replicax.multihost.timeouts import Timeouts
 
 CLEAN = '{"cluster": {"worker": ["a:1", "b:2"]}, "task": {"type": "worker", "index": 1}}'
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import replicax as rx
 from replicax.cluster.slurm_lists import expand_node_list, expand_task_counts
-from replicax.cluster.startup import default_resolver
+from replicax.multihost.startup import default_resolver
 
 
 def step(rank, nodes, per_node, **others):

@@ -111,7 +111,7 @@ def test_a_view_copies_no_array_and_does_not_hinder_donation(strategy):
         variable.assign_add(jnp.ones((1000, 1000)))
 
     strategy.run(step)
-    (stored,) = variable._cell.arrays
+    (stored,) = variable._storage.arrays
     assert rows(variable)[3][-1] == "1, 1, 1, 1, 1, 1, …"
     assert all(shard.data._npy_value is None for shard in stored.addressable_shards)
     strategy.run(step)

@@ -11,8 +11,9 @@ import jax
 
 import replicax as rx
 from replicax.auto import choose_strategy
-from replicax.cluster import hardware, startup
+from replicax.cluster import hardware
 from replicax.cluster.roles import join_names
+from replicax.multihost import startup
 
 _VARIABLES = ("JAX_PLATFORMS", "JAX_NUM_CPU_DEVICES", "XLA_FLAGS", *hardware.GPU_VARIABLES)
 

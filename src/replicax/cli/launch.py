@@ -6,9 +6,9 @@ import argparse
 import os
 import sys
 
-from replicax.cluster.local_job import local_tasks
-from replicax.cluster.supervisor import Supervisor, report
 from replicax.core.counts import require_count
+from replicax.launcher.local_job import local_tasks
+from replicax.launcher.supervisor import Supervisor, report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -15,7 +15,7 @@ import threading
 import jax
 
 from replicax.cluster.tf_config import TFConfigClusterResolver
-from replicax.coordinator.server import Server
+from replicax.parameter_server.server import Server
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,1 +1,1 @@
-"""Cluster descriptions, the start-up of processes, and the checks between hosts."""
+"""Descriptions of clusters: `ClusterSpec`, addresses and resolvers."""

@@ -10,9 +10,9 @@ from replicax.cluster import hardware
 from replicax.cluster.resolvers import ClusterResolver
 from replicax.cluster.roles import join_names
 from replicax.cluster.spec import ClusterSpec, parse_task_index
-from replicax.cluster.startup import initialize_jax, require_fresh_jax
-from replicax.cluster.timeouts import Timeouts
 from replicax.core import jax_compat
+from replicax.multihost.startup import initialize_jax, require_fresh_jax
+from replicax.multihost.timeouts import Timeouts
 
 _PORT = 8482  # Where JAX itself puts the coordinator of a pod.
 

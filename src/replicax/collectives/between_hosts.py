@@ -11,13 +11,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from replicax.cluster import startup, transfers
-from replicax.cluster.timeouts import Timeouts
 from replicax.collectives import ops
 from replicax.collectives.group import Group
 from replicax.core import arrays, jax_compat
 from replicax.core.enums import ReduceOp
 from replicax.core.mesh import ReplicaMesh, outside_user_mesh, own_copy
+from replicax.multihost import startup, transfers
+from replicax.multihost.timeouts import Timeouts
 
 Keys = tuple[int, int]  # The group's and the instance's.
 
@@ -107,7 +107,7 @@ def _meet(what: str, size: int, keys: Keys, detail: Any = None) -> tuple[list[An
 def _run(program: Callable[[jax.Array], jax.Array], x: Any) -> jax.Array:
     processes = _processes()
     # Left on no particular device, so that it can be used with any other array.
-    (block,) = processes.local_blocks(program(processes.stack([x])))
+    (block,) = processes.local_shards(program(processes.stack([x])))
     if arrays.is_key(block.dtype):
         return block[0]
     return jax.device_put(np.asarray(block)[0])

@@ -84,8 +84,8 @@ class Combiner:
         self._compiled = outside_user_mesh(jax.jit(fn, out_shardings=replicas.replicated))
 
     def __call__(self, stacked: Any) -> Any:
-        if current.frame is not None:
-            current.frame.use(self._replicas)
+        if current.trace_state is not None:
+            current.trace_state.use(self._replicas)
         elif self._replicas.hosts.count > 1:
             self._replicas.hosts.announce(self.description)
         result = self._compiled(stacked)

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from replicax.core import markers
 from replicax.core.mesh import AxisName, ReplicaMesh
+from replicax.jaxprs import markers
 
 
 @dataclasses.dataclass(frozen=True)

@@ -95,7 +95,7 @@ class StrategyV1:
 
     def group(self, value: Any, name: str | None = None) -> Any:
         """Waits until `value` is computed on every local replica, and returns it."""
-        if current.frame is None:
+        if current.trace_state is None:
             jax.block_until_ready(self.unwrap(value))
         return value
 
@@ -117,7 +117,7 @@ class MultiStepContext:
 
     def set_last_step_output(self, name: str, output: Any, reduce_op: Any = None) -> None:
         """Keeps `output`, reduced over replicas if `reduce_op` is given."""
-        if current.frame is not None and current.frame.is_step:
+        if current.trace_state is not None and current.trace_state.is_step:
             raise RuntimeError(
                 "`set_last_step_output` is called inside a step, whose Python code runs only once. "
                 "Return the value from `strategy.run`, and set the output after it."

@@ -1,1 +1,1 @@
-"""Parameter servers and the cluster coordinator. Only `engine` imports Dask."""
+"""Keeps the released path `replicax.coordinator.local_cluster.LocalCluster` importable."""

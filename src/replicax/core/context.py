@@ -23,7 +23,7 @@ class _Current(threading.local):
     in_scope: bool = False  # The strategy comes from a `with` block, not from `set_strategy`.
     replica: Any = None  # The ReplicaContext, inside a step but not in its `merge_call`.
     merging: bool = False  # Inside `merge_call`.
-    frame: Any = None  # The Frame of the step or `rx.function` that is being traced.
+    trace_state: Any = None  # That of the step or `rx.function` that is being traced.
     update_device: Any = None
     colocated_with: Any = None
 

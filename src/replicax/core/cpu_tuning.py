@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def polite_new_threads() -> Iterator[None]:
+def sched_batch_threads() -> Iterator[None]:
     """Threads that start inside get their fair share of a core, but interrupt nobody to get it.
 
     Gloo's network thread spins on a lock that a sender holds. If it has just taken that sender's

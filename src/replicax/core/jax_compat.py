@@ -11,7 +11,7 @@ from jax.extend import core as jex
 from jax.extend import source_info_util
 from jax.interpreters import partial_eval
 
-from replicax.core.cpu_tuning import polite_new_threads
+from replicax.core.cpu_tuning import sched_batch_threads
 
 # By default XLA's CPU compiler starts all gathers at once. In JAX 0.10 it also merges those
 # that `jax.checkpoint` repeats, so that each layer stays whole until the backward pass.
@@ -174,7 +174,7 @@ def bind_cpu_collectives(ip: str) -> None:
     def make_client() -> Any:
         if jax.config.values["jax_cpu_collectives_implementation"] != "gloo":
             return xla_bridge.make_cpu_client()
-        with polite_new_threads():
+        with sched_batch_threads():
             gloo = _jax.make_gloo_tcp_collectives(distributed_job()[3], hostname=ip)
         return xla_bridge.make_cpu_client(gloo)
 

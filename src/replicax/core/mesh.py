@@ -101,7 +101,7 @@ class ReplicaMesh:
         shape = (self.size, *blocks[0].shape)
         return jax.make_array_from_single_device_arrays(shape, self.split, pieces)
 
-    def local_blocks(self, array: jax.Array) -> list[jax.Array]:
+    def local_shards(self, array: jax.Array) -> list[jax.Array]:
         """What each local replica's first device holds of `array`."""
         held = {shard.device: shard.data for shard in array.addressable_shards}
         return [held[devices[0]] for devices in self.local_devices.values()]

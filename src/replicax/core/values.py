@@ -131,7 +131,7 @@ class PerReplica:
         replicas, shapes = self._spec.replicas, self._spec.shapes
         if isinstance(self._array, jax.core.Tracer):
             return tuple(arrays.crop_to(self._array[i], shape) for i, shape in enumerate(shapes))
-        blocks = zip(replicas.local_devices, replicas.local_blocks(self._array))
+        blocks = zip(replicas.local_devices, replicas.local_shards(self._array))
         return tuple(arrays.crop_to(jax.lax.squeeze(x, (0,)), shapes[i]) for i, x in blocks)
 
     @property
@@ -167,8 +167,8 @@ class PerReplica:
 
 
 def _note_use_of(replicas: ReplicaMesh) -> None:
-    if current.frame is not None:
-        current.frame.use(replicas)
+    if current.trace_state is not None:
+        current.trace_state.use(replicas)
 
 
 @outside_user_mesh
@@ -191,7 +191,7 @@ def per_replica_from(replicas: ReplicaMesh, values: Sequence[Any], what: str) ->
     spec = ReplicaSpec.of(replicas, shapes, dtype)
     typed = (block if block.dtype == dtype else block.astype(dtype) for block in blocks)
     padded = [arrays.pad_to(block, spec.padded_shape) for block in typed]
-    if current.frame is not None or any(isinstance(x, jax.core.Tracer) for x in padded):
+    if current.trace_state is not None or any(isinstance(x, jax.core.Tracer) for x in padded):
         if replicas.hosts.count > 1:
             raise RuntimeError(
                 f"{what} is made inside a compiled function, which cannot hold other hosts' "
@@ -214,7 +214,7 @@ class Mirrored(ArrayOperators):
     @property
     def values(self) -> tuple[jax.Array, ...]:
         """The copy on each device of this process."""
-        if isinstance(self._array, jax.core.Tracer) or current.frame is not None:
+        if isinstance(self._array, jax.core.Tracer) or current.trace_state is not None:
             return (self._array,) * len(self._devices)
         held = {shard.device: shard.data for shard in self._array.addressable_shards}
         # The result of an `rx.function` lies on its replicas, which may be other devices.

@@ -48,7 +48,7 @@ def per_replica_html(array: Any, spec: Any) -> str | None:
     if isinstance(array, jax.core.Tracer) or not isinstance(array, jax.Array) or array.is_deleted():
         return None
     replicas = spec.replicas
-    blocks = dict(zip(replicas.local_devices, replicas.local_blocks(array)))
+    blocks = dict(zip(replicas.local_devices, replicas.local_shards(array)))
     rows = [
         (
             i,

@@ -16,7 +16,7 @@ from replicax.strategies.merge_values import is_whole_leaf
 from replicax.tracing.arguments import Arguments
 from replicax.tracing.cache import function_name
 from replicax.tracing.program import Program
-from replicax.variables.cell import Cell, state_lock
+from replicax.variables.storage import VariableStorage, state_lock
 from replicax.variables.variable import Variable
 
 
@@ -76,17 +76,17 @@ def program_on(pod: ReplicaMesh, strategy: Strategy, fn: Any, args: Sequence[Any
 
 @contextlib.contextmanager
 def _moved_to(pod: ReplicaMesh, strategy: Strategy) -> Iterator[None]:
-    """Gives the strategy the pod's replicas, and its Variables empty Cells there, for a while."""
-    replicas, cells = strategy._replicas, [(v, v._cell) for v in strategy._variables.values()]
+    """Gives the strategy the pod's replicas, and its Variables empty storages, for a while."""
+    replicas, storages = strategy._replicas, [(v, v._storage) for v in strategy._variables.values()]
     try:
         strategy._replicas = pod
-        for variable, cell in cells:
-            variable._cell = Cell(cell.name, variable._plan(pod), pod)
+        for variable, storage in storages:
+            variable._storage = VariableStorage(storage.name, variable._plan(pod), pod)
         yield
     finally:
         strategy._replicas = replicas
-        for variable, cell in cells:
-            variable._cell = cell
+        for variable, storage in storages:
+            variable._storage = storage
 
 
 def _bytes_per_device(types: Any) -> int:

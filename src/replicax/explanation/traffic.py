@@ -7,7 +7,8 @@ from typing import Any
 
 from jax.extend import core as jex
 
-from replicax.core import arrays, jax_compat, jaxprs
+from replicax import jaxprs
+from replicax.core import arrays, jax_compat
 from replicax.core.mesh import ReplicaMesh
 from replicax.explanation.report import Collective
 

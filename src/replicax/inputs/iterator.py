@@ -8,12 +8,12 @@ import jax
 
 from replicax.core import jax_compat
 from replicax.core.context import current
-from replicax.core.markers import Note, mark
 from replicax.core.mesh import ReplicaMesh
 from replicax.inputs.batches import Batch
 from replicax.inputs.dealers import Dealer, Step
 from replicax.inputs.prefetch import Prefetcher
 from replicax.inputs.sources import Reader
+from replicax.jaxprs.markers import Note, mark
 
 _STATE_VERSION = 1
 _HOW_TO_SKIP = (
@@ -146,7 +146,7 @@ class DistributedIterator(Iterator[Any]):
 
     def _peek(self, count: int) -> tuple[list[Any], bool]:
         """Up to `count` next steps, which stay in the queue, and whether an error follows."""
-        if current.frame is not None or not jax_compat.is_eager():
+        if current.trace_state is not None or not jax_compat.is_eager():
             _require_no_trace()
         if self._queue is None:
             self._dealer = self._new_dealer(self._readers)
@@ -206,7 +206,7 @@ def _stop(queue: Prefetcher, dealer: Dealer) -> None:
 
 
 def _require_no_trace() -> None:
-    if current.frame is not None or isinstance(mark([0], Note.TRACED)[0], jax.core.Tracer):
+    if current.trace_state is not None or isinstance(mark([0], Note.TRACED)[0], jax.core.Tracer):
         raise RuntimeError(
             "`next` on a distributed iterator inside a compiled function would run only once, and "
             "the function would see that batch for ever. Call `next` outside and pass the batch "

@@ -311,8 +311,8 @@ class Strategy:
     def _repr_html_(self) -> str | None:
         if "_replicas" not in vars(self):  # Looking for its devices would start JAX.
             return None
-        cells = [variable._cell for variable in list(self._variables.values())]
-        return strategy_html(type(self).__name__, self._replicas, cells, self._parameter_device)
+        storages = [variable._storage for variable in list(self._variables.values())]
+        return strategy_html(type(self).__name__, self._replicas, storages, self._parameter_device)
 
     experimental_local_results = local_results
     experimental_distribute_dataset = distribute_dataset

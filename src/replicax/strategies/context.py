@@ -25,7 +25,7 @@ def set_strategy(strategy: Strategy | None) -> None:
     """
     if strategy is not None and not isinstance(strategy, Strategy):
         raise TypeError(f"`set_strategy` needs a strategy or None, but got {strategy!r:.80}.")
-    if current.in_scope or current.frame is not None:
+    if current.in_scope or current.trace_state is not None:
         raise RuntimeError(
             "`set_strategy` is called inside a scope, a step or an `rx.function`. Call it outside."
         )

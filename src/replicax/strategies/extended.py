@@ -102,7 +102,7 @@ class StrategyExtended:
             if isinstance(leaf, IndexedSlices):
                 return leaf
             array = jax.numpy.asarray(arrays.as_array(leaf, "The value"))
-            if current.frame is not None or isinstance(array, jax.core.Tracer):
+            if current.trace_state is not None or isinstance(array, jax.core.Tracer):
                 return Mirrored(array, devices)
             if tuple(devices) == self.worker_devices:
                 replicas = self._strategy._replicas

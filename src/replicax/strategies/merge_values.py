@@ -8,9 +8,9 @@ from replicax.collectives import ops
 from replicax.collectives.group import Group
 from replicax.core import arrays
 from replicax.core.context import current
-from replicax.core.markers import Note, mark
 from replicax.core.operators import ArrayOperators
 from replicax.core.values import Mirrored, PerReplica
+from replicax.jaxprs.markers import Note, mark
 from replicax.variables import access
 from replicax.variables.variable import Variable
 
@@ -43,7 +43,9 @@ class MergeValue(ArrayOperators, PerReplica):  # type: ignore[misc]
 
     @property
     def values(self) -> tuple[jax.Array, ...]:
-        lengths = current.frame.lengths(self.own) if current.frame and self.own.ndim else None
+        lengths = (
+            current.trace_state.lengths(self.own) if current.trace_state and self.own.ndim else None
+        )
         if lengths is None:
             return tuple(self.array)
         return tuple(jax.lax.split(ops.all_gather(self.own, self._group, 0, lengths), lengths))
@@ -71,7 +73,7 @@ def to_cross_replica(tree: Any, group: Group) -> Any:
 def to_replica(tree: Any) -> Any:
     def unwrap(leaf: Any) -> Any:
         if type(leaf) is PerReplica and access.in_step():
-            return leaf.array[Group.of(current.frame.replicas).rank()]
+            return leaf.array[Group.of(current.trace_state.replicas).rank()]
         return leaf.own if isinstance(leaf, MergeValue) else leaf
 
     return jax.tree.map(unwrap, tree, is_leaf=lambda node: isinstance(node, Variable))

@@ -7,14 +7,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from replicax.cluster import startup
 from replicax.cluster.resolvers import ClusterResolver
-from replicax.cluster.timeouts import Timeouts
 from replicax.collectives import combining
 from replicax.core.enums import ReduceOp
 from replicax.core.hosts import Hosts
 from replicax.core.mesh import DEFAULT_AXIS_NAME, AxisName, ReplicaMesh
 from replicax.core.values import ReplicaSpec
+from replicax.multihost import startup
+from replicax.multihost.timeouts import Timeouts
 from replicax.strategies.base import Strategy
 from replicax.strategies.mirrored import replicas_on
 from replicax.variables.partitioners import Partitioner, require_partitioner

@@ -52,7 +52,7 @@ def replica_context(axis_name: AxisName) -> Iterator[ReplicaContext]:
     if current.replica is not None and current.replica.axis_name == axis_name:
         yield current.replica
         return
-    if current.frame is not None and current.frame.is_step:
+    if current.trace_state is not None and current.trace_state.is_step:
         raise RuntimeError(
             f"`rx.replica_context({axis_name!r})` is inside `strategy.run`, which has its own "
             "replicas. Use `rx.get_replica_context()`, or `lax` collectives for other axes."

@@ -21,16 +21,16 @@ from replicax.variables.shard import Shard
 
 def lengths_on_replicas(x: Any, axis: int = 0) -> tuple[int, ...] | None:
     """Each replica's length of `x`, or None where all replicas have the same shapes."""
-    return None if current.frame is None else current.frame.lengths(x, axis)
+    return None if current.trace_state is None else current.trace_state.lengths(x, axis)
 
 
 def is_uneven() -> bool:
-    return current.frame is not None and current.frame.lengths_on_replicas is not None
+    return current.trace_state is not None and current.trace_state.lengths_on_replicas is not None
 
 
 def note_equal_weights(what: str) -> None:
-    if current.frame is not None:
-        current.frame.equal_weights.append(what)
+    if current.trace_state is not None:
+        current.trace_state.equal_weights.append(what)
 
 
 def gather_rows(x: Any, group: Group, axis: int, caller: str) -> jax.Array:

@@ -128,7 +128,7 @@ def _copies_or_value(leaf: Any) -> Any:
         return leaf
     if not has_own_copies(leaf):
         return leaf.value
-    replicas, stored = leaf._strategy._replicas, access.stored_arrays(leaf._cell)
+    replicas, stored = leaf._strategy._replicas, access.stored_arrays(leaf._storage)
     if access.in_step():
         return leaf._structure.build([MergeValue(x, Group.of(replicas)) for x in stored])
     specs = (ReplicaSpec.of(replicas, [x.shape[1:]] * replicas.size, x.dtype) for x in stored)
@@ -168,12 +168,12 @@ def _variable_copies(variable: Variable) -> Sequence[Any]:
         return (variable.value,)
     if has_own_copies(variable):
         return local_results(_copies_or_value(variable))
-    replicas, cell = strategy._replicas, variable._cell
-    if current.frame is not None:
+    replicas, storage = strategy._replicas, variable._storage
+    if current.trace_state is not None:
         return (variable.value,) * len(replicas.local_devices)
     by_array = []
-    for stored, layout in zip(cell.lend(), cell.layouts):
-        held = replicas.local_blocks(stored)
+    for stored, layout in zip(storage.lend(), storage.layouts):
+        held = replicas.local_shards(stored)
         if (split := layout.split) is not None and split.is_padded:
             lengths = (len(split.rows_of(replica)) for replica in replicas.local_devices)
             held = [jax.lax.slice_in_dim(x, 0, n, axis=split.axis) for x, n in zip(held, lengths)]

@@ -6,12 +6,13 @@ from typing import Any
 
 import jax
 
-from replicax.cluster import startup, tpu
+from replicax.cluster import tpu
 from replicax.cluster.resolvers import ClusterResolver
-from replicax.cluster.timeouts import Timeouts
 from replicax.core.devices import Device, DeviceLike, resolve_devices
 from replicax.core.hosts import Hosts
 from replicax.core.mesh import DEFAULT_AXIS_NAME, AxisName
+from replicax.multihost import startup
+from replicax.multihost.timeouts import Timeouts
 from replicax.strategies.base import Strategy
 from replicax.strategies.multi_worker import MeshLike, replicas_on_hosts
 from replicax.variables.partitioners import Partitioner, require_partitioner

@@ -6,16 +6,19 @@ from replicax.core import html
 from replicax.core.devices import Device, device_name
 from replicax.core.mesh import ReplicaMesh
 from replicax.core.views import devices_of, shown_replicas
-from replicax.variables.cell import Cell
+from replicax.variables.storage import VariableStorage
 from replicax.variables.views import bytes_per_device, has_value
 
 
 def strategy_html(
-    name: str, replicas: ReplicaMesh, cells: Sequence[Cell], parameter_device: Device | None
+    name: str,
+    replicas: ReplicaMesh,
+    storages: Sequence[VariableStorage],
+    parameter_device: Device | None,
 ) -> str:
     """Each replica's devices, and what the strategy's Variables take there."""
-    cells = list(filter(has_value, cells))
-    size = html.format_bytes(sum(bytes_per_device(c, x) for c in cells for x in c.layouts))
+    storages = list(filter(has_value, storages))
+    size = html.format_bytes(sum(bytes_per_device(c, x) for c in storages for x in c.layouts))
     where = "per device" if parameter_device is None else f"on {device_name(parameter_device)}"
     rows = [
         (i, devices_of(replicas, i), replicas.grid[i, ...].flat[0].device_kind)
@@ -30,5 +33,5 @@ def strategy_html(
         name,
         summary,
         html.table(("replica", "device", "kind"), rows, replicas.size),
-        html.note(f"{html.counted(len(cells), 'Variable')}, {size} {where}"),
+        html.note(f"{html.counted(len(storages), 'Variable')}, {size} {where}"),
     )

@@ -118,7 +118,7 @@ class ProgramCache:
         return self._entries[identity]
 
     def _warn_of_new_functions(self, fn: Any) -> None:
-        if current.frame is not None:
+        if current.trace_state is not None:
             return
         self._new_functions[code_of(fn)] += 1
         if self._new_functions[code_of(fn)] == _NEW_FUNCTIONS_BEFORE_WARNING:

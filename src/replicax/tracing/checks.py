@@ -12,13 +12,14 @@ from typing import Any, NoReturn
 import jax.numpy as jnp
 from jax.extend import core as jex
 
+from replicax import jaxprs
 from replicax.collectives import ops
-from replicax.core import jax_compat, jaxprs
+from replicax.core import jax_compat
 from replicax.core.context import warn
-from replicax.core.markers import Note, note_of
 from replicax.core.mesh import ReplicaMesh
+from replicax.jaxprs.markers import Note, note_of
 from replicax.tracing.trace import Trace
-from replicax.variables.frame import cell_input_p
+from replicax.variables.trace_state import storage_input_p
 
 _SUMMED = 1 << 30  # Comes from an all-reduced sum, and from nothing that differs by replica.
 _OVERCOUNTED = 1 << 29  # Comes from differentiating an all-reduced scalar.
@@ -32,10 +33,10 @@ def check_step(
     """Raises for a step that could let copies drift apart or hang. `per_replica` is by argument."""
     checker = _Checker(replicas, uneven)
     outputs = checker.walk(trace.jaxpr, [checker.any_axis * flag for flag in per_replica], 0, False)
-    for cell, all_bits in trace.split_outputs(outputs)[1].items():
-        for layout, bits in zip(cell.layouts, all_bits):
+    for storage, all_bits in trace.split_outputs(outputs)[1].items():
+        for layout, bits in zip(storage.layouts, all_bits):
             if layout.is_mirrored and bits & checker.any_axis:
-                checker.refuse_write(cell.name, "")
+                checker.refuse_write(storage.name, "")
     for message in checker.warnings:
         warn(message)
 
@@ -68,8 +69,8 @@ class _Checker:
 
     def _equation(self, eqn: Any, operands: list[int], control: int, backward: bool) -> list[int]:
         name = eqn.primitive.name
-        if eqn.primitive is cell_input_p:
-            return [self.any_axis * (not x.is_mirrored) for x in eqn.params["cell"].layouts]
+        if eqn.primitive is storage_input_p:
+            return [self.any_axis * (not x.is_mirrored) for x in eqn.params["storage"].layouts]
         if (note := note_of(eqn)) is not None:
             return self._note(eqn, note, operands, control)
         if name == "optimization_barrier":

@@ -12,14 +12,15 @@ import jax
 import numpy as np
 from jax.extend import core as jex
 
-from replicax.cluster.arguments import checksum, fingerprint
-from replicax.cluster.watchdog import TRACE_CHECKSUM
-from replicax.core import jax_compat, jaxprs, trees
-from replicax.core.markers import marker_p
+from replicax import jaxprs
+from replicax.core import jax_compat, trees
 from replicax.core.mesh import ReplicaMesh
+from replicax.jaxprs.markers import marker_p
+from replicax.multihost.fingerprints import checksum, fingerprint
+from replicax.multihost.watchdog import TRACE_CHECKSUM
 from replicax.tracing.arguments import Arguments, Static
 from replicax.tracing.trace import Trace
-from replicax.variables.frame import cell_input_p
+from replicax.variables.trace_state import storage_input_p
 
 
 class _Origin(NamedTuple):
@@ -52,13 +53,13 @@ def _trace_checksum(trace: Trace, replicas: ReplicaMesh) -> int:
     made: list[_Origin] = []
     outputs = _walk(trace.jaxpr, [_Origin(i) for i in range(len(trace.jaxpr.in_avals))], made)
     written = trace.split_outputs(outputs)[1]
-    names = [cell.job_name for cell in written]
+    names = [storage.job_name for storage in written]
     if _communicates(trace, replicas):
         return checksum((made, outputs, names))
     shared = [
         origin
-        for cell, origins in written.items()
-        for layout, origin in zip(cell.layouts, origins)
+        for storage, origins in written.items()
+        for layout, origin in zip(storage.layouts, origins)
         if not layout.per_replica
     ]
     return checksum((_merge(outputs).operations, shared, names))
@@ -68,7 +69,7 @@ def _communicates(trace: Trace, replicas: ReplicaMesh) -> bool:
     """Whether the program has collectives, its own or those that the compiler adds."""
     return (
         bool(replicas.other_axes)
-        or any(layout.split for cell in trace.cells for layout in cell.layouts)
+        or any(layout.split for storage in trace.storages for layout in storage.layouts)
         or any(jaxprs.is_collective(e, replicas.axes) for e in jaxprs.all_equations(trace.jaxpr))
     )
 
@@ -96,8 +97,8 @@ def _equation(eqn: Any, operands: list[_Origin], made: list[_Origin]) -> list[_O
         control = {"cond": operands[:1], "while": results[0]}.get(name, [])
         results = results[1:] if name == "while" else results
         return [_merge([*control, *each], eqn.params.get("length")) for each in zip(*results)]
-    if eqn.primitive is cell_input_p:
-        name = eqn.params["cell"].job_name
+    if eqn.primitive is storage_input_p:
+        name = eqn.params["storage"].job_name
     settings = _Origin(constants=checksum([x for x in eqn.params.items() if _is_plain(x[1])]))
     shapes = [getattr(out.aval, "shape", ()) for out in eqn.outvars]
     origin = _merge([*operands, settings], name, shapes)

@@ -8,16 +8,17 @@ from typing import Any
 from jax import lax
 from jax.extend import core as jex
 
-from replicax.core import jax_compat, jaxprs
-from replicax.core.markers import Note, note_of
-from replicax.variables.cell import Cell
+from replicax import jaxprs
+from replicax.core import jax_compat
+from replicax.jaxprs.markers import Note, note_of
+from replicax.variables.storage import VariableStorage
 
 
 @dataclasses.dataclass(eq=False)
 class _Box:
     """Stands in for a ref while its jaxpr is replayed."""
 
-    cell: Cell
+    storage: VariableStorage
     value: Any
 
 
@@ -51,7 +52,7 @@ def _fill(boxes: Sequence[_Box], values: Sequence[Any]) -> None:
 
 class _Discharge:
     def __init__(self) -> None:
-        self._versions: collections.Counter[Cell] = collections.Counter()
+        self._versions: collections.Counter[VariableStorage] = collections.Counter()
         self._recomputing = False
         # For each read: the versions that forward passes saw, until a backward pass repeats it.
         self._awaiting: dict[Any, list[int]] = collections.defaultdict(list)
@@ -80,36 +81,36 @@ class _Discharge:
             return self._call(eqn, operands)
         if name not in ("cond", "scan", "while"):
             raise RuntimeError(
-                f"{box.cell.name} is used inside `{name}` ({jax_compat.source_line(eqn)}), which "
-                "cannot hold state. Read `variable.value` before it, and write after it."
+                f"{box.storage.name} is used inside `{name}` ({jax_compat.source_line(eqn)}), "
+                "which cannot hold state. Read `variable.value` before it, and write after it."
             )
         written = _written_boxes(eqn, operands)
         results, contents = getattr(self, f"_{name}")(eqn, operands, written)
         _fill(written, contents)
-        self._versions.update(box.cell for box in written)
+        self._versions.update(box.storage for box in written)
         return results
 
     def _swap(self, box: _Box, value: Any) -> Any:
         if self._recomputing:
             raise RuntimeError(
-                f"{box.cell.name} is written inside a `jax.checkpoint` that is differentiated, and "
-                "the backward pass would write it again. Write outside the checkpointed function; "
-                "for a random key, call `next()` outside it and pass the key in."
+                f"{box.storage.name} is written inside a `jax.checkpoint` that is differentiated, "
+                "and the backward pass would write it again. Write outside the checkpointed "
+                "function; for a random key, call `next()` outside it and pass the key in."
             )
         old, box.value = box.value, value
-        self._versions[box.cell] += 1
+        self._versions[box.storage] += 1
         return old
 
-    def _check_read(self, read: tuple[Cell, int]) -> None:
-        cell = read[0]
+    def _check_read(self, read: tuple[VariableStorage, int]) -> None:
+        storage = read[0]
         if not self._recomputing:
-            self._awaiting[read].append(self._versions[cell])
+            self._awaiting[read].append(self._versions[storage])
             return
         if self._awaiting[read]:
             self._repeated[read] = self._awaiting[read].pop()
-        if self._repeated.get(read, self._versions[cell]) != self._versions[cell]:
+        if self._repeated.get(read, self._versions[storage]) != self._versions[storage]:
             raise RuntimeError(
-                f"{cell.name} is read inside a `jax.checkpoint` and written before the backward "
+                f"{storage.name} is read inside a `jax.checkpoint` and written before the backward "
                 "pass reads it again, which would give a wrong gradient. Pass `variable.value` "
                 "into the checkpointed function, or write after the gradient is taken; for a "
                 "random key, call `next()` outside it and pass the key in."

@@ -15,7 +15,7 @@ from replicax.tracing.cache import ProgramCache, function_name
 from replicax.tracing.iterator_feed import IteratorFeed
 from replicax.tracing.program import Program, new_program
 from replicax.tracing.trace import record
-from replicax.variables.frame import Frame
+from replicax.variables.trace_state import TraceState
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -29,7 +29,7 @@ def build_function(fn: Callable[..., Any], arguments: Arguments) -> Program:
     def call(values: Sequence[Any]) -> Any:
         for kind in kinds:
             if isinstance(kind, ReplicaSpec):
-                current.frame.use(kind.replicas)
+                current.trace_state.use(kind.replicas)
         args, kwargs = arguments.with_arrays(
             [k.wrap(x) if isinstance(k, ReplicaSpec) else x for k, x in zip(kinds, values)]
         )
@@ -42,12 +42,12 @@ def build_function(fn: Callable[..., Any], arguments: Arguments) -> Program:
         for kind in kinds
     ]
     in_scope = current.strategy and current.strategy._replicas
-    trace, frame = record(call, avals, lambda: Frame(in_scope, is_step=False))
+    trace, trace_state = record(call, avals, lambda: TraceState(in_scope, is_step=False))
     wrappers = trace.results.wrappers
     for wrapper in wrappers:
         if isinstance(wrapper, ReplicaSpec):
-            frame.use(wrapper.replicas)
-    replicas = frame.replicas or default_replicas()
+            trace_state.use(wrapper.replicas)
+    replicas = trace_state.replicas or default_replicas()
     return new_program(
         function_name(fn),
         trace.replay,
@@ -72,7 +72,7 @@ class Function:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if current.frame is not None or current.replica is not None:
+        if current.trace_state is not None or current.replica is not None:
             return self._fn(*args, **kwargs)
         for value in (*args, *kwargs.values()):
             if hasattr(type(value), "__next__"):

@@ -15,12 +15,13 @@ from replicax.core.values import Mirrored, ReplicaSpec
 from replicax.tracing.arguments import Arguments
 from replicax.tracing.trace import Trace
 from replicax.variables import access
-from replicax.variables.cell import Cell, state_lock
 from replicax.variables.layout import Layout
+from replicax.variables.storage import VariableStorage, state_lock
 
-# From each Cell's stored arrays and the array arguments to the results and the written Cells.
+# From each storage's stored arrays and the array arguments to the results and the written storages.
 Body = Callable[
-    [Mapping[Cell, Sequence[Any]], Sequence[Any]], tuple[list[Any], Mapping[Cell, Sequence[Any]]]
+    [Mapping[VariableStorage, Sequence[Any]], Sequence[Any]],
+    tuple[list[Any], Mapping[VariableStorage, Sequence[Any]]],
 ]
 
 
@@ -37,11 +38,11 @@ class Program:
         replicas: ReplicaMesh,
         on_buffers: Body | None = None,
     ) -> None:
-        """`on_buffers` is `body` for the Cells' buffers. By default it unpacks them."""
+        """`on_buffers` is `body` for the storages' buffers. By default it unpacks them."""
         self.replicas = replicas
         self.written = written = trace.written
         self._is_written = is_written = set(written)
-        self.read = tuple(cell for cell in trace.cells if cell not in is_written)
+        self.read = tuple(storage for storage in trace.storages if storage not in is_written)
         self.is_reusable = trace.is_reusable
         self.results = trace.results
         # For each array of the results: its ReplicaSpec, or else its type.
@@ -50,12 +51,12 @@ class Program:
             for wrapper, aval in zip(wrappers, trace.jaxpr.out_avals)
         ]
         self._wrappers = [_wrapper(wrapper) for wrapper in wrappers]
-        self._visitors = [cell for cell in trace.cells if cell.replicas is None]
-        self._packed = [cell for cell in trace.cells if cell.packing]
+        self._visitors = [storage for storage in trace.storages if storage.replicas is None]
+        self._packed = [storage for storage in trace.storages if storage.packing]
         self._may_call_back = jax_compat.has_side_effects(trace.jaxpr)
         self._is_paced = pacing.is_needed(replicas)
         self._has_run = False
-        self._releases = Cell.releases
+        self._releases = VariableStorage.releases
 
         self._name = name
         self.argument_types = list(map(self._type, arguments.array_kinds, arguments.arrays))
@@ -81,8 +82,8 @@ class Program:
 
         def program(to_write: Any, to_read: Any, args: Any) -> tuple[Any, Any]:
             buffers = to_write + to_read
-            results, final = body({cell: buffers[place] for cell, place in places}, args)
-            return [x for cell in written for x in final[cell]], results
+            results, final = body({storage: buffers[place] for storage, place in places}, args)
+            return [x for storage in written for x in final[storage]], results
 
         program.__name__ = program.__qualname__ = self._name
         inputs = tuple([x.sharding for x in types] for types in self.input_types())
@@ -112,12 +113,14 @@ class Program:
             kind.shape, kind.dtype, sharding=sharding, weak_type=kind.weak_type
         )
 
-    def cell_types(self, cell: Cell) -> list[jax.ShapeDtypeStruct]:
-        """The Cell's arrays as the body takes them."""
-        return self._types(cell, cell.layouts)
+    def storage_types(self, storage: VariableStorage) -> list[jax.ShapeDtypeStruct]:
+        """The storage's arrays as the body takes them."""
+        return self._types(storage, storage.layouts)
 
-    def _types(self, cell: Cell, layouts: Sequence[Layout]) -> list[jax.ShapeDtypeStruct]:
-        replicas = cell.replicas or self.replicas
+    def _types(
+        self, storage: VariableStorage, layouts: Sequence[Layout]
+    ) -> list[jax.ShapeDtypeStruct]:
+        replicas = storage.replicas or self.replicas
         return [
             jax.ShapeDtypeStruct(
                 layout.stored_shape(replicas),
@@ -130,8 +133,8 @@ class Program:
     def input_types(self) -> list[Any]:
         """The types of the three arguments of `compiled`."""
         state = [
-            [x for cell in cells for x in self._types(cell, cell.buffer_layouts)]
-            for cells in (self.written, self.read)
+            [x for storage in storages for x in self._types(storage, storage.buffer_layouts)]
+            for storages in (self.written, self.read)
         ]
         return [*state, self.argument_types]
 
@@ -141,36 +144,36 @@ class Program:
 
     def is_stale(self) -> bool:
         """Whether one of its Variables is gone, so that the function must mean another now."""
-        if self._releases != Cell.releases:
-            if any(cell.released for cell in self.written + self.read):
+        if self._releases != VariableStorage.releases:
+            if any(storage.released for storage in self.written + self.read):
                 return True
-            self._releases = Cell.releases
+            self._releases = VariableStorage.releases
         return False
 
     def __call__(self, args: list[Any]) -> Any:
-        if current.frame is None:
+        if current.trace_state is None:
             outputs = self._execute(args)
         else:
-            outputs = self._inline(current.frame, args)
+            outputs = self._inline(current.trace_state, args)
         return self.results.build(
             [wrap(x) if wrap else x for wrap, x in zip(self._wrappers, outputs)]
         )
 
     def outputs(self, args: list[Any]) -> list[Any]:
         """Like a call inside an `rx.function`, but with the results as bare arrays."""
-        return self._inline(current.frame, args)
+        return self._inline(current.trace_state, args)
 
-    def _inline(self, frame: Any, args: list[Any]) -> list[Any]:
-        frame.use(self.replicas)
+    def _inline(self, trace_state: Any, args: list[Any]) -> list[Any]:
+        trace_state.use(self.replicas)
         self._place(args)
         # The moves in and out of packs cancel, when the function is replayed or compiled.
         state = [
-            [x for cell in cells for x in cell.to_buffers(frame.read(cell))]
-            for cells in (self.written, self.read)
+            [x for storage in storages for x in storage.to_buffers(trace_state.read(storage))]
+            for storages in (self.written, self.read)
         ]
         final, outputs = self._nested(*state, args)
-        for cell, place in self._written_at:
-            frame.write(cell, cell.to_arrays(final[place]))
+        for storage, place in self._written_at:
+            trace_state.write(storage, storage.to_arrays(final[place]))
         return outputs
 
     def _place(self, args: list[Any]) -> None:
@@ -189,27 +192,27 @@ class Program:
             self._require_transformable()
         hosts = self.replicas.hosts
         if hosts.count > 1:
-            for cell in self._visitors:  # The hosts agree on their values first.
-                cell.require_value()
-                cell.bring_to(self.replicas)
+            for storage in self._visitors:  # The hosts agree on their values first.
+                storage.require_value()
+                storage.bring_to(self.replicas)
             hosts.announce(self._description, [args[i] for i, _ in self._shared])
         if self._shared:
             self._place(args)
         if not self._has_run:
-            for cell in self.written + self.read:
-                cell.require_value()
+            for storage in self.written + self.read:
+                storage.require_value()
         outputs = self._run(args)
         self._has_run = True
         if self._is_paced:
-            pacing.keep_pace(outputs[:1] or [cell.buffers[:1] for cell in self.written[:1]])
+            pacing.keep_pace(outputs[:1] or [storage.buffers[:1] for storage in self.written[:1]])
         return outputs
 
     def _require_transformable(self) -> None:
-        for cell in (self.written + self.read)[:1]:
-            access.require_no_bare_jit(cell.name)
-        for cell in self.written:
+        for storage in (self.written + self.read)[:1]:
+            access.require_no_bare_jit(storage.name)
+        for storage in self.written:
             raise RuntimeError(
-                f"{cell.name} is written by a step under `jax.grad` or `jax.vmap`. Put the "
+                f"{storage.name} is written by a step under `jax.grad` or `jax.vmap`. Put the "
                 "transformation inside the step."
             )
 
@@ -220,22 +223,24 @@ class Program:
             return self._exchange(args)
 
     def _exchange(self, args: list[Any]) -> list[Any]:
-        """Hands over the Cells' buffers and stores the new ones."""
-        for cell in self._packed:
-            if cell.buffers is None:
-                cell.pack()
-        # Flat lists: one for each of many Cells would keep the garbage collector busy.
+        """Hands over the storages' buffers and stores the new ones."""
+        for storage in self._packed:
+            if storage.buffers is None:
+                storage.pack()
+        # Flat lists: one for each of many storages would keep the garbage collector busy.
         if self._visitors:
-            brought = {cell: cell.bring_to(self.replicas) for cell in self._visitors}
-            to_read = [x for cell in self.read for x in brought.get(cell, cell.buffers)]
-            to_write = [x for cell in self.written for x in brought.get(cell, cell.buffers)]
+            brought = {storage: storage.bring_to(self.replicas) for storage in self._visitors}
+            to_read = [x for storage in self.read for x in brought.get(storage, storage.buffers)]
+            to_write = [
+                x for storage in self.written for x in brought.get(storage, storage.buffers)
+            ]
         else:
-            to_read = [x for cell in self.read for x in cell.buffers]
-            to_write = [x for cell in self.written for x in cell.buffers]
+            to_read = [x for storage in self.read for x in storage.buffers]
+            to_write = [x for storage in self.written for x in storage.buffers]
         if not to_write:
             return self.compiled(to_write, to_read, args)[1]
-        for cell, place in self._written_at:
-            if cell.lent:
+        for storage, place in self._written_at:
+            if storage.lent:
                 to_write[place] = in_new_buffers(to_write[place])
         done: list[Any] = []
         try:
@@ -248,31 +253,33 @@ class Program:
         return done[0][1]
 
     def _store(self, final: list[jax.Array]) -> None:
-        for cell in self._packed:
-            if cell in self._is_written:
-                cell.unpacked = None
-        for cell, place in self._written_at:
+        for storage in self._packed:
+            if storage in self._is_written:
+                storage.unpacked = None
+        for storage, place in self._written_at:
             values = final[place]
-            cell.buffers = values if cell.home is None else jax.device_put(values, cell.home)
-            cell.lent = False
+            storage.buffers = (
+                values if storage.home is None else jax.device_put(values, storage.home)
+            )
+            storage.lent = False
 
 
 def new_program(name: str, body: Body, trace: Trace, *rest: Any, on_buffers: Body) -> Program:
-    """A `Program`, or the subclass that one of the trace's Cells needs."""
-    needed = (cell.program_class for cell in trace.cells if cell.program_class)
+    """A `Program`, or the subclass that one of the trace's storages needs."""
+    needed = (storage.program_class for storage in trace.storages if storage.program_class)
     return next(needed, functools.partial(Program, on_buffers=on_buffers))(name, body, trace, *rest)
 
 
-def _places(cells: Sequence[Cell]) -> list[tuple[Cell, slice]]:
-    """Where each Cell's buffers are in a list of them all."""
-    ends = [0, *itertools.accumulate(len(cell.buffer_layouts) for cell in cells)]
-    return list(zip(cells, map(slice, ends, ends[1:])))
+def _places(storages: Sequence[VariableStorage]) -> list[tuple[VariableStorage, slice]]:
+    """Where each storage's buffers are in a list of them all."""
+    ends = [0, *itertools.accumulate(len(storage.buffer_layouts) for storage in storages)]
+    return list(zip(storages, map(slice, ends, ends[1:])))
 
 
 def _unpacking(body: Body) -> Body:
-    def on_buffers(state: Mapping[Cell, Sequence[Any]], args: Sequence[Any]) -> Any:
-        results, final = body({cell: cell.to_arrays(x) for cell, x in state.items()}, args)
-        return results, {cell: cell.to_buffers(x) for cell, x in final.items()}
+    def on_buffers(state: Mapping[VariableStorage, Sequence[Any]], args: Sequence[Any]) -> Any:
+        results, final = body({storage: storage.to_arrays(x) for storage, x in state.items()}, args)
+        return results, {storage: storage.to_buffers(x) for storage, x in final.items()}
 
     return on_buffers
 

@@ -12,14 +12,14 @@ from replicax.core.arrays import Shape
 from replicax.core.context import warn
 from replicax.core.mesh import ReplicaMesh, outside_user_mesh
 from replicax.core.values import ReplicaSpec
-from replicax.tracing import uneven
 from replicax.tracing.arguments import Arguments
 from replicax.tracing.cache import code_of, function_name
 from replicax.tracing.checks import check_step
 from replicax.tracing.program import Program, new_program
 from replicax.tracing.trace import Trace, record
-from replicax.variables.cell import Cell
-from replicax.variables.frame import Frame
+from replicax.tracing.uneven import shape_classes
+from replicax.variables.storage import VariableStorage
+from replicax.variables.trace_state import TraceState
 
 
 def warn_of_equal_weights(what: str) -> None:
@@ -78,17 +78,17 @@ def _trace_step(
         )
 
     def record_for(avals: Sequence[Any], lengths: Any = None) -> Trace:
-        trace, frame = record(
+        trace, trace_state = record(
             call,
             avals,
-            lambda: Frame(replicas, is_step=True, lengths_on_replicas=lengths),
+            lambda: TraceState(replicas, is_step=True, lengths_on_replicas=lengths),
             **new_context(),
         )
         if any(isinstance(wrapper, ReplicaSpec) for wrapper in trace.results.wrappers):
             raise TypeError("The step returns a PerReplica that it closed over. Pass it in `args`.")
         if lengths:
-            equal_weights.extend(frame.equal_weights)
-            equal_weights.extend(["`lax.pmean`"] * uneven.uses_pmean(trace, replicas))
+            equal_weights.extend(trace_state.equal_weights)
+            equal_weights.extend(["`lax.pmean`"] * shape_classes.uses_pmean(trace, replicas))
         return trace
 
     equal_weights: list[str] = []
@@ -98,8 +98,8 @@ def _trace_step(
         results = trace.split_outputs(trace.jaxpr.out_avals)[0]
         shapes = [[aval.shape] * replicas.size for aval in results]
     else:
-        classes = uneven.ShapeClasses([avals_on(i) for i in range(replicas.size)])
-        trace, shapes = uneven.trace_uneven(record_for, classes, replicas)
+        classes = shape_classes.ShapeClasses([avals_on(i) for i in range(replicas.size)])
+        trace, shapes = shape_classes.trace_uneven(record_for, classes, replicas)
     if replicas.size > 1:
         check_step(trace, [isinstance(kind, ReplicaSpec) for kind in kinds], replicas, not is_even)
     if equal_weights and (key := ("warned", code_of(fn))) not in replicas.cache:
@@ -111,35 +111,40 @@ def _trace_step(
 def _mapped(
     trace: Trace, per_replica: Sequence[bool], replicas: ReplicaMesh, on_buffers: bool
 ) -> Any:
-    """The trace under `shard_map`, as a function of the Cells' stored arrays or their buffers."""
-    layouts = {cell: cell.buffer_layouts if on_buffers else cell.layouts for cell in trace.cells}
+    """The trace under `shard_map`, as a function of the stored arrays or their buffers."""
+    layouts = {
+        storage: storage.buffer_layouts if on_buffers else storage.layouts
+        for storage in trace.storages
+    }
     replay = trace.replay_on_buffers if on_buffers else trace.replay
     split, whole = replicas.split.spec, PartitionSpec()
     stacks_results = replicas.size > 1
 
-    def specs(cells: Sequence[Cell]) -> list[list[PartitionSpec]]:
-        return [[layout.replica_spec(replicas) for layout in layouts[cell]] for cell in cells]
+    def specs(storages: Sequence[VariableStorage]) -> list[list[PartitionSpec]]:
+        return [
+            [layout.replica_spec(replicas) for layout in layouts[storage]] for storage in storages
+        ]
 
     def on_replica(stored: Sequence[Sequence[Any]], args: Sequence[Any]) -> Any:
         state = {
-            cell: [_own(x, layout.per_replica) for x, layout in zip(values, layouts[cell])]
-            for cell, values in zip(trace.cells, stored)
+            storage: [_own(x, layout.per_replica) for x, layout in zip(values, layouts[storage])]
+            for storage, values in zip(trace.storages, stored)
         }
         results, final = replay(state, list(map(_own, args, per_replica)))
         stacked = [
-            [_stacked(x, layout.per_replica) for x, layout in zip(values, layouts[cell])]
-            for cell, values in final.items()
+            [_stacked(x, layout.per_replica) for x, layout in zip(values, layouts[storage])]
+            for storage, values in final.items()
         ]
         return [_stacked(x, stacks_results) for x in results], stacked
 
     mapped = replicas.shard_map(
         on_replica,
-        (specs(trace.cells), [split if flag else whole for flag in per_replica]),
+        (specs(trace.storages), [split if flag else whole for flag in per_replica]),
         (split if stacks_results else whole, specs(trace.written)),
     )
 
-    def body(state: Mapping[Cell, Sequence[Any]], args: Sequence[Any]) -> Any:
-        results, final = mapped([list(state[cell]) for cell in trace.cells], list(args))
+    def body(state: Mapping[VariableStorage, Sequence[Any]], args: Sequence[Any]) -> Any:
+        results, final = mapped([list(state[storage]) for storage in trace.storages], list(args))
         return results, dict(zip(trace.written, final))
 
     return body

@@ -7,14 +7,15 @@ from typing import Any
 
 import jax
 
-from replicax.core import arrays, jax_compat, jaxprs
+from replicax import jaxprs
+from replicax.core import arrays, jax_compat
 from replicax.core.context import entered_for_tracing
-from replicax.core.markers import marker_p
 from replicax.core.values import Mirrored, PerReplica
+from replicax.jaxprs.markers import marker_p
 from replicax.tracing.discharge import without_refs
 from replicax.tracing.vectorizing import Vectorizer
-from replicax.variables.cell import Cell
-from replicax.variables.frame import Frame, NeedsRefs, cell_input_p
+from replicax.variables.storage import VariableStorage
+from replicax.variables.trace_state import NeedsRefs, TraceState, storage_input_p
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,49 +54,55 @@ class Results:
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
-    """A jaxpr from the array arguments to the results, followed by each written Cell's arrays."""
+    """A jaxpr from the array arguments to the results, and then each written storage's arrays."""
 
     jaxpr: Any
     results: Results
-    cells: tuple[Cell, ...]
-    written: tuple[Cell, ...]
+    storages: tuple[VariableStorage, ...]
+    written: tuple[VariableStorage, ...]
 
-    def split_outputs(self, outputs: Sequence[Any]) -> tuple[list[Any], dict[Cell, list[Any]]]:
-        """The results, and what belongs to each written Cell."""
+    def split_outputs(
+        self, outputs: Sequence[Any]
+    ) -> tuple[list[Any], dict[VariableStorage, list[Any]]]:
+        """The results, and what belongs to each written storage."""
         remaining = iter(outputs)
         results = [next(remaining) for _ in self.results.wrappers]
-        return results, {cell: [next(remaining) for _ in cell.layouts] for cell in self.written}
+        return results, {
+            storage: [next(remaining) for _ in storage.layouts] for storage in self.written
+        }
 
     def replay(
-        self, state: Mapping[Cell, Sequence[Any]], args: Sequence[Any]
-    ) -> tuple[list[Any], dict[Cell, list[Any]]]:
-        """Runs the jaxpr on these arrays for its Cells and its arguments."""
+        self, state: Mapping[VariableStorage, Sequence[Any]], args: Sequence[Any]
+    ) -> tuple[list[Any], dict[VariableStorage, list[Any]]]:
+        """Runs the jaxpr on these arrays for its storages and its arguments."""
         return self._replay(state, args, jaxprs.bind)
 
     def replay_on_buffers(
-        self, state: Mapping[Cell, Sequence[Any]], args: Sequence[Any]
-    ) -> tuple[list[Any], dict[Cell, list[Any]]]:
-        """Like `replay`, but from and to the Cells' buffers."""
-        packings = [cell.packing for cell in self.cells if cell.packing]
+        self, state: Mapping[VariableStorage, Sequence[Any]], args: Sequence[Any]
+    ) -> tuple[list[Any], dict[VariableStorage, list[Any]]]:
+        """Like `replay`, but from and to the storages' buffers."""
+        packings = [storage.packing for storage in self.storages if storage.packing]
         if not packings:
             return self.replay(state, args)
         vectorizer = Vectorizer(packings[0].replicas.platform)
         unpacked = {
-            cell: cell.packing.to_arrays(held, vectorizer.unpack) if cell.packing else held
-            for cell, held in state.items()
+            storage: storage.packing.to_arrays(held, vectorizer.unpack) if storage.packing else held
+            for storage, held in state.items()
         }
         results, final = self._replay(unpacked, args, vectorizer.rule)
-        for cell, values in final.items():
-            buffers = cell.packing.to_buffers(values, vectorizer.pack) if cell.packing else values
-            final[cell] = list(map(vectorizer.computed, buffers))
+        for storage, values in final.items():
+            buffers = (
+                storage.packing.to_buffers(values, vectorizer.pack) if storage.packing else values
+            )
+            final[storage] = list(map(vectorizer.computed, buffers))
         return list(map(vectorizer.computed, results)), final
 
     def _replay(
-        self, state: Mapping[Cell, Sequence[Any]], args: Sequence[Any], bind: jaxprs.Rule
-    ) -> tuple[list[Any], dict[Cell, list[Any]]]:
+        self, state: Mapping[VariableStorage, Sequence[Any]], args: Sequence[Any], bind: jaxprs.Rule
+    ) -> tuple[list[Any], dict[VariableStorage, list[Any]]]:
         def rule(eqn: Any, operands: list[Any]) -> Sequence[Any]:
-            if eqn.primitive is cell_input_p:
-                return state[eqn.params["cell"]]
+            if eqn.primitive is storage_input_p:
+                return state[eqn.params["storage"]]
             return operands if eqn.primitive is marker_p else bind(eqn, operands)
 
         return self.split_outputs(jaxprs.evaluate(self.jaxpr, args, rule))
@@ -103,7 +110,7 @@ class Trace:
     @property
     def unshards(self) -> bool:
         """Whether it gathers with `rx.unshard`, which is meant to keep few layers whole at once."""
-        if not any(layout.split for cell in self.cells for layout in cell.layouts):
+        if not any(layout.split for storage in self.storages for layout in storage.layouts):
             return False
         return any(
             eqn.primitive.name == "all_gather" and jax_compat.was_made_by(eqn, "unshard")
@@ -119,20 +126,22 @@ class Trace:
 def record(
     call: Callable[[Sequence[Any]], Any],
     avals: Sequence[Any],
-    new_frame: Callable[[], Frame],
+    new_trace_state: Callable[[], TraceState],
     **context: Any,
-) -> tuple[Trace, Frame]:
-    """Traces `call(arrays)` in a new Frame, with these fields of the context set."""
+) -> tuple[Trace, TraceState]:
+    """Traces `call(arrays)` in a new TraceState, with these fields of the context set."""
     found = []
-    only_in_refs: set[Cell] | None = None
+    only_in_refs: set[VariableStorage] | None = None
 
     def flat(*inputs: Any) -> list[Any]:
-        frame = new_frame()
-        frame.only_in_refs = only_in_refs
-        with entered_for_tracing(frame=frame, **context), frame.exits:
+        trace_state = new_trace_state()
+        trace_state.only_in_refs = only_in_refs
+        with entered_for_tracing(trace_state=trace_state, **context), trace_state.exits:
             results, outputs = Results.of(call(inputs))
-            found.append((frame, results))
-            return outputs + [x for cell in frame.written for x in frame.read(cell)]
+            found.append((trace_state, results))
+            return outputs + [
+                x for storage in trace_state.written for x in trace_state.read(storage)
+            ]
 
     jaxpr = None
     while jaxpr is None:
@@ -150,8 +159,10 @@ def record(
                     "and write it after, choosing the value with `jnp.where`."
                 ) from error
             only_in_refs = set()
-    ((frame, results),) = found
-    if frame.has_refs:
+    ((trace_state, results),) = found
+    if trace_state.has_refs:
         with_refs = jaxpr
         jaxpr = jax.make_jaxpr(lambda *inputs: without_refs(with_refs, inputs))(*avals)
-    return Trace(jaxpr, results, tuple(frame.cells), tuple(frame.written)), frame
+    return Trace(
+        jaxpr, results, tuple(trace_state.storages), tuple(trace_state.written)
+    ), trace_state

@@ -13,8 +13,9 @@ import jax
 import numpy as np
 from jax import lax
 
+from replicax import jaxprs
 from replicax.collectives import packing
-from replicax.core import jax_compat, jaxprs
+from replicax.core import jax_compat
 from replicax.core.arrays import Shape
 
 _LONGEST_CHAIN = 48  # Keeps the recursion over operations that were put off shallow.

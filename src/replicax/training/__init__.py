@@ -1,1 +1,1 @@
-"""Optimizers, losses, random keys and checkpoints."""
+"""Optimizers, losses and random keys."""

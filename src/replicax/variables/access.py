@@ -1,4 +1,4 @@
-"""The rules for reading and writing a Cell in each context."""
+"""The rules for reading and writing a storage in each context."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
@@ -12,18 +12,18 @@ from replicax.collectives.group import Group
 from replicax.core import arrays, jax_compat
 from replicax.core.context import current
 from replicax.core.enums import ReduceOp, VariableAggregation
-from replicax.core.markers import Note, mark
 from replicax.core.mesh import outside_user_mesh, own_copy
 from replicax.core.values import ReplicaSpec
-from replicax.variables import blocks, storage
-from replicax.variables.cell import Cell, state_lock
+from replicax.jaxprs.markers import Note, mark
+from replicax.variables import conversions, shard_ops
+from replicax.variables.storage import VariableStorage, state_lock
 
 # From the old value and the argument to the new value. None replaces the old value.
 Update: TypeAlias = Callable[[Any, Any], Any] | None
 
 
 def in_step() -> bool:
-    return current.frame is not None and current.frame.is_step
+    return current.trace_state is not None and current.trace_state.is_step
 
 
 def require_no_bare_jit(name: str) -> None:
@@ -36,41 +36,41 @@ def require_no_bare_jit(name: str) -> None:
         )
 
 
-def stored_arrays(cell: Cell) -> list[jax.Array]:
+def stored_arrays(storage: VariableStorage) -> list[jax.Array]:
     """This replica's blocks inside a step, and the stored arrays anywhere else."""
-    if current.frame is not None:
-        return current.frame.read(cell)
-    require_no_bare_jit(cell.name)
-    return cell.lend()
+    if current.trace_state is not None:
+        return current.trace_state.read(storage)
+    require_no_bare_jit(storage.name)
+    return storage.lend()
 
 
 def _has_own_copy() -> bool:
     return current.replica is not None or current.update_device is not None
 
 
-def read(cell: Cell, aggregation: VariableAggregation) -> list[jax.Array]:
+def read(storage: VariableStorage, aggregation: VariableAggregation) -> list[jax.Array]:
     """The Variable's arrays, whole, as the calling context sees them."""
-    layouts = cell.layouts
+    layouts = storage.layouts
     if all(layout.is_mirrored for layout in layouts):
-        return stored_arrays(cell)
-    assert cell.replicas is not None
-    replicas, per_replica = cell.replicas, layouts[0].per_replica
+        return stored_arrays(storage)
+    assert storage.replicas is not None
+    replicas, per_replica = storage.replicas, layouts[0].per_replica
     if per_replica and in_step() and _has_own_copy():
-        return stored_arrays(cell)
+        return stored_arrays(storage)
     if per_replica and aggregation is VariableAggregation.NONE:
         raise ValueError(
-            f"{cell.name} has a value on each replica and no aggregation, so it has no single "
+            f"{storage.name} has a value on each replica and no aggregation, so it has no single "
             "value. Give it an `aggregation`, or use `strategy.local_results(variable)`."
         )
-    pairs = list(zip(stored_arrays(cell), layouts))
+    pairs = list(zip(stored_arrays(storage), layouts))
     if in_step() and per_replica:
         return [aggregate(aggregation, x, Group.of(replicas)) for x, _ in pairs]
     if in_step():
-        return [blocks.gather(x, lay.split, replicas) if lay.split else x for x, lay in pairs]
-    if current.frame is None:
-        replicas.hosts.announce(f"read {cell.job_name}")
+        return [shard_ops.gather(x, lay.split, replicas) if lay.split else x for x, lay in pairs]
+    if current.trace_state is None:
+        replicas.hosts.announce(f"read {storage.job_name}")
     if not per_replica:
-        return [storage.whole_of(x, layout, cell) for x, layout in pairs]
+        return [conversions.whole_of(x, layout, storage) for x, layout in pairs]
     specs = [ReplicaSpec.of(replicas, [lay.shape] * replicas.size, lay.dtype) for lay in layouts]
     if aggregation is VariableAggregation.ONLY_FIRST_REPLICA:
         return [combining.first_replica(spec)(x) for spec, (x, _) in zip(specs, pairs)]
@@ -78,20 +78,23 @@ def read(cell: Cell, aggregation: VariableAggregation) -> list[jax.Array]:
     return [combining.reducer(spec, op, None)(x) for spec, (x, _) in zip(specs, pairs)]
 
 
-def read_to_host(cell: Cell, aggregation: VariableAggregation) -> list[Any]:
+def read_to_host(storage: VariableStorage, aggregation: VariableAggregation) -> list[Any]:
     """`read` as NumPy arrays. Those that span hosts are gathered one by one, to spare memory."""
-    replicas, layouts = cell.replicas, cell.layouts
-    spans_hosts = replicas is not None and replicas.hosts.count > 1 and current.frame is None
+    replicas, layouts = storage.replicas, storage.layouts
+    spans_hosts = replicas is not None and replicas.hosts.count > 1 and current.trace_state is None
     values: Iterable[jax.Array]
     if replicas and spans_hosts and any(layout.split or layout.model_spec for layout in layouts):
         if layouts[0].per_replica:
-            values = read(cell, aggregation)
+            values = read(storage, aggregation)
         else:
-            replicas.hosts.announce(f"read {cell.job_name}")
-            values = (storage.whole_of(*pair, cell) for pair in zip(stored_arrays(cell), layouts))
-        values = map(storage.replicated, values)
+            replicas.hosts.announce(f"read {storage.job_name}")
+            values = (
+                conversions.whole_of(*pair, storage)
+                for pair in zip(stored_arrays(storage), layouts)
+            )
+        values = map(conversions.replicated, values)
     else:
-        values = read(cell, aggregation)
+        values = read(storage, aggregation)
     return [x if arrays.is_key(x.dtype) else np.array(x)[()] for x in values]
 
 
@@ -102,79 +105,87 @@ def aggregate(aggregation: VariableAggregation, x: Any, group: Group) -> jax.Arr
 
 
 def write(
-    cell: Cell, aggregation: VariableAggregation, values: Sequence[Any], update: Update
+    storage: VariableStorage,
+    aggregation: VariableAggregation,
+    values: Sequence[Any],
+    update: Update,
 ) -> None:
     """Applies checked, whole `values` to the Variable, by the rules of the calling context."""
     is_total = (
         aggregation is VariableAggregation.SUM
-        and any(layout.per_replica for layout in cell.layouts)
+        and any(layout.per_replica for layout in storage.layouts)
         and not _has_own_copy()
     )
     if is_total and update is not None:
         raise ValueError(
-            f"{cell.name} is a sum over replicas, so outside a step it can only be set. Add to "
+            f"{storage.name} is a sum over replicas, so outside a step it can only be set. Add to "
             "it inside `strategy.run`, or use `variable.assign(variable.value + x)`."
         )
-    frame = current.frame
-    if frame is None:
-        _write_now(cell, values, update, is_total)
+    trace_state = current.trace_state
+    if trace_state is None:
+        _write_now(storage, values, update, is_total)
         return
-    old = frame.read(cell) if update else ()
-    if frame.is_step:
-        new = _blocks_to_write(cell, aggregation, values, is_total)
+    old = trace_state.read(storage) if update else ()
+    if trace_state.is_step:
+        new = _blocks_to_write(storage, aggregation, values, is_total)
     else:
-        new = _to_stored(cell, values, is_total)
-    frame.write(cell, list(map(update, old, new)) if update else new)
+        new = _to_stored(storage, values, is_total)
+    trace_state.write(storage, list(map(update, old, new)) if update else new)
 
 
-def _to_stored(cell: Cell, values: Sequence[Any], is_total: bool) -> list[jax.Array]:
-    pairs = zip(values, cell.layouts)
-    return [storage.stored_from(x, layout, cell, is_total=is_total) for x, layout in pairs]
+def _to_stored(storage: VariableStorage, values: Sequence[Any], is_total: bool) -> list[jax.Array]:
+    pairs = zip(values, storage.layouts)
+    return [conversions.stored_from(x, layout, storage, is_total=is_total) for x, layout in pairs]
 
 
 @outside_user_mesh
-def _write_now(cell: Cell, values: Sequence[Any], update: Update, is_total: bool) -> None:
-    require_no_bare_jit(cell.name)
+def _write_now(
+    storage: VariableStorage, values: Sequence[Any], update: Update, is_total: bool
+) -> None:
+    require_no_bare_jit(storage.name)
     if not jax_compat.is_eager():
-        values = mark(jax.lax.stop_gradient(list(values)), Note.MIRRORED_WRITE, cell.name)
+        values = mark(jax.lax.stop_gradient(list(values)), Note.MIRRORED_WRITE, storage.name)
     if any(isinstance(x, jax.core.Tracer) for x in values):
         raise RuntimeError(
-            f"{cell.name} is given a traced value outside replicax. Write it inside "
+            f"{storage.name} is given a traced value outside replicax. Write it inside "
             "`rx.function` or `strategy.run`."
         )
-    if cell.owner is not None:
-        values = cell.owner.hosts.agree_on_write(cell.job_name, list(values))
+    if storage.owner is not None:
+        values = storage.owner.hosts.agree_on_write(storage.job_name, list(values))
     with jax.core.eval_context(), state_lock:
-        new = _to_stored(cell, values, is_total)
+        new = _to_stored(storage, values, is_total)
         if update:
-            cell.require_value()
-            if cell.owner is None:  # The two may lie on different devices.
-                cell.arrays = list(map(own_copy, cell.arrays))
+            storage.require_value()
+            if storage.owner is None:  # The two may lie on different devices.
+                storage.arrays = list(map(own_copy, storage.arrays))
                 new = [
                     jax.device_put(x, old.sharding) if old.committed else x
-                    for x, old in zip(new, cell.arrays)
+                    for x, old in zip(new, storage.arrays)
                 ]
-            new = list(map(update, cell.arrays, new))
-        cell.store(new)
-        cell.lent = False
+            new = list(map(update, storage.arrays, new))
+        storage.store(new)
+        storage.lent = False
 
 
 def _blocks_to_write(
-    cell: Cell, aggregation: VariableAggregation, values: Sequence[Any], is_total: bool
+    storage: VariableStorage,
+    aggregation: VariableAggregation,
+    values: Sequence[Any],
+    is_total: bool,
 ) -> list[jax.Array]:
-    replicas = current.frame.replicas
+    replicas = current.trace_state.replicas
     group = Group.of(replicas)
     from_replicas = current.replica is not None and current.update_device is None
     written = []
-    for value, layout in zip(values, cell.layouts):
+    for value, layout in zip(values, storage.layouts):
         x = arrays.strongly_typed(value)
         if from_replicas and not layout.per_replica and aggregation is not VariableAggregation.NONE:
             if aggregation is VariableAggregation.MEAN:
-                current.frame.equal_weights.append(f"The MEAN aggregation of {cell.name}")
+                current.trace_state.equal_weights.append(f"The MEAN aggregation of {storage.name}")
             x = jnp.asarray(aggregate(aggregation, x, group), layout.dtype)
         if layout.split or is_total:
-            (x,) = mark([x], Note.MIRRORED_WRITE, cell.name)
+            (x,) = mark([x], Note.MIRRORED_WRITE, storage.name)
         if is_total:
-            x = blocks.exact_share(x, group.rank(), group.size)
-        written.append(blocks.take(x, layout.split, replicas) if layout.split else x)
+            x = shard_ops.exact_share(x, group.rank(), group.size)
+        written.append(shard_ops.take(x, layout.split, replicas) if layout.split else x)
     return written

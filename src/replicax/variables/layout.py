@@ -48,7 +48,7 @@ class Split:
 class Layout:
     """One array's logical shape, and whether replicas hold it whole, in blocks, or each their own.
 
-    A Cell stores the blocks of all replicas as one array: side by side along a split axis, or
+    A storage stores the blocks of all replicas as one array: side by side along a split axis, or
     stacked on a new leading axis if `per_replica`.
     """
 

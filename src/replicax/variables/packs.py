@@ -31,7 +31,7 @@ def _can_pack(layout: Layout) -> bool:
 
 
 class Packing:
-    """Which of a Cell's arrays share a buffer. The buffers are the packs, and then the rest."""
+    """Which of a storage's arrays share a buffer. The buffers are the packs, and then the rest."""
 
     def __init__(
         self, layouts: Sequence[Layout], packs: Sequence[Sequence[int]], replicas: ReplicaMesh

@@ -12,9 +12,9 @@ from replicax.core import arrays
 from replicax.core.context import current
 from replicax.core.enums import ReduceOp, VariableAggregation
 from replicax.core.mesh import ReplicaMesh
-from replicax.variables import access, blocks, storage
-from replicax.variables.cell import Cell
+from replicax.variables import access, conversions, shard_ops
 from replicax.variables.layout import Split
+from replicax.variables.storage import VariableStorage
 
 
 def take(table: jax.Array, ids: jax.Array, fill: Any = None, axis: int = 0) -> jax.Array:
@@ -35,7 +35,7 @@ def local_ids(ids: jax.Array, split: Split | None, replicas: ReplicaMesh, axis: 
     """Each id's place in this replica's block; past its end for an id that is not in it."""
     if split is None or split.axis != axis:
         return ids
-    place = ids - blocks.first_row(split, replicas)
+    place = ids - shard_ops.first_row(split, replicas)
     is_here = (place >= 0) & (place < split.block_length) & (ids < split.length)
     return jnp.where(is_here, place, split.block_length)
 
@@ -48,7 +48,7 @@ def take_shared(
     if split is None:
         return found
     if split.axis != axis:
-        return blocks.gather(found, split, replicas)
+        return shard_ops.gather(found, split, replicas)
     group = Group.of(replicas, split.ways)
     return group.agreed(ops.all_reduce(ReduceOp.SUM, found, group).astype(block.dtype))
 
@@ -57,12 +57,12 @@ def take_own(block: jax.Array, split: Split, replicas: ReplicaMesh, ids: jax.Arr
     """The rows for this replica's own ids. Only ids and rows travel."""
     group = Group.of(replicas, split.ways)
     flat = ids.reshape(ids.size)
-    longest = max(current.frame.lengths(flat) or [flat.size])
+    longest = max(current.trace_state.lengths(flat) or [flat.size])
     row_shape = arrays.with_length(block.shape, split.axis, split.length)[1:]
     if longest == 0:
         return jnp.zeros((*ids.shape, *row_shape), block.dtype)
     asked = ops.all_gather(arrays.pad_to(flat, (longest,)), group)
-    found = take(blocks.shared_by_copies(block, group), local_ids(asked, split, replicas), 0)
+    found = take(shard_ops.shared_by_copies(block, group), local_ids(asked, split, replicas), 0)
     if split.axis == 0:
         own = ops.reduce_scatter(ReduceOp.SUM, found, group).astype(block.dtype)
     else:
@@ -79,37 +79,39 @@ def _flag_missing(found: jax.Array, ids: jax.Array, num_rows: int) -> jax.Array:
     return jnp.where(is_valid, found, missing)
 
 
-def look_up(cell: Cell, aggregation: VariableAggregation, ids: jax.Array) -> jax.Array:
+def look_up(
+    storage: VariableStorage, aggregation: VariableAggregation, ids: jax.Array
+) -> jax.Array:
     """The rows `ids` of a Variable of one array, in any context."""
-    (layout,), replicas = cell.layouts, cell.replicas
+    (layout,), replicas = storage.layouts, storage.replicas
     split = layout.split
     if split is None or replicas is None:
-        return take(access.read(cell, aggregation)[0], ids)
+        return take(access.read(storage, aggregation)[0], ids)
     if access.in_step():
-        return take_own(access.stored_arrays(cell)[0], split, replicas, ids)
+        return take_own(access.stored_arrays(storage)[0], split, replicas, ids)
     flat = ids.reshape(ids.size)
-    found = _flag_missing(_read_shared(cell, flat, 0), flat, layout.shape[0])
+    found = _flag_missing(_read_shared(storage, flat, 0), flat, layout.shape[0])
     return found.reshape(*ids.shape, *layout.shape[1:])
 
 
-def read_range(cell: Cell, axis: int, start: int, size: int) -> jax.Array:
+def read_range(storage: VariableStorage, axis: int, start: int, size: int) -> jax.Array:
     """`size` entries from `start` along `axis`, of a Variable of one array."""
-    if cell.layouts[0].split is None:
-        return lax.slice_in_dim(access.stored_arrays(cell)[0], start, start + size, axis=axis)
-    return _read_shared(cell, jnp.arange(start, start + size), axis)
+    if storage.layouts[0].split is None:
+        return lax.slice_in_dim(access.stored_arrays(storage)[0], start, start + size, axis=axis)
+    return _read_shared(storage, jnp.arange(start, start + size), axis)
 
 
-def _read_shared(cell: Cell, ids: jax.Array, axis: int) -> jax.Array:
-    (layout,), replicas = cell.layouts, cell.replicas
+def _read_shared(storage: VariableStorage, ids: jax.Array, axis: int) -> jax.Array:
+    (layout,), replicas = storage.layouts, storage.replicas
     assert replicas is not None
-    (stored,) = access.stored_arrays(cell)
+    (stored,) = access.stored_arrays(storage)
 
     def read(block: jax.Array, ids: jax.Array) -> jax.Array:
         return take_shared(block, layout.split, replicas, ids, axis)
 
     if access.in_step():
         return read(stored, ids)
-    if current.frame is None:
-        replicas.hosts.announce(f"read {ids.size} rows of {cell.job_name}", [ids])
+    if current.trace_state is None:
+        replicas.hosts.announce(f"read {ids.size} rows of {storage.job_name}", [ids])
         ids = replicas.place(ids, replicas.replicated)
-    return storage.over_blocks(read, layout, replicas, "rows", axis)(stored, ids)
+    return conversions.over_shards(read, layout, replicas, "rows", axis)(stored, ids)

@@ -9,7 +9,7 @@ import numpy as np
 from replicax.core import arrays
 from replicax.core.context import current
 from replicax.core.mesh import ReplicaMesh
-from replicax.variables import blocks
+from replicax.variables import shard_ops
 from replicax.variables.layout import Split
 
 
@@ -61,9 +61,9 @@ class Shard:
 
 
 def step_replicas(caller: str) -> ReplicaMesh:
-    if current.frame is None or not current.frame.is_step:
+    if current.trace_state is None or not current.trace_state.is_step:
         raise RuntimeError(f"`{caller}` got a shard outside `strategy.run`. Call it in the step.")
-    return current.frame.replicas
+    return current.trace_state.replicas
 
 
 def unshard(tree: Any) -> Any:
@@ -84,6 +84,6 @@ def unshard(tree: Any) -> Any:
         if not isinstance(leaf, Shard):
             return leaf
         replicas = step_replicas("unshard")
-        return blocks.gather(leaf.array, leaf.split, replicas)
+        return shard_ops.gather(leaf.array, leaf.split, replicas)
 
     return jax.tree.map(gather, tree, is_leaf=lambda node: isinstance(node, Shard))

@@ -1,140 +1,150 @@
-"""Converts between whole arrays and a Cell's stored arrays, outside any step."""
+"""The device buffers of one Variable, and who else may hold them."""
 
-import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.sharding import PartitionSpec
 
-from replicax.core import arrays
-from replicax.core.context import current
-from replicax.core.mesh import ReplicaMesh, outside_user_mesh
-from replicax.variables import blocks
-from replicax.variables.cell import Cell
+from replicax.core.devices import Device
+from replicax.core.mesh import ReplicaMesh
 from replicax.variables.layout import Layout
+from replicax.variables.packs import Packing
+
+# Held from handing buffers to a program until its results are stored, so that no other thread
+# reads a donated buffer.
+state_lock = threading.RLock()
 
 
-def _relabel(array: jax.Array, shape: arrays.Shape, sharding: Any) -> jax.Array:
-    """The same device buffers, seen as an array of another shape."""
-    if array.shape == shape and array.sharding == sharding:
-        return array
-    pieces = [shard.data for shard in array.addressable_shards]
-    return jax.make_array_from_single_device_arrays(shape, sharding, pieces)
+class VariableStorage:
+    """A Variable's arrays as they are stored. Compiled programs hold storages, never Variables.
 
+    With `replicas`, the arrays lie on them as the layouts say. Without, they are whole, and each
+    program brings them to its own replicas: from `home` and back if there is one, else for good.
 
-def padded_view(stored: jax.Array, layout: Layout, replicas: ReplicaMesh) -> jax.Array:
-    """A sharded array with each block once, and its padding. No copy."""
-    return _relabel(stored, layout.padded_shape, layout.sharding(replicas))
-
-
-def from_padded_view(padded: jax.Array, layout: Layout, replicas: ReplicaMesh) -> jax.Array:
-    return _relabel(padded, layout.stored_shape(replicas), layout.stored_sharding(replicas))
-
-
-def over_blocks(
-    fn: Callable[..., jax.Array], layout: Layout, replicas: ReplicaMesh, *key: Any
-) -> Callable[..., jax.Array]:
-    """Compiles `fn(block, *args)`, which gives one result for all replicas, once for each key."""
-    if (layout, *key) not in replicas.cache:
-
-        def program(stored: jax.Array, *args: Any) -> jax.Array:
-            specs = (layout.replica_spec(replicas), *[PartitionSpec()] * len(args))
-            return replicas.shard_map(fn, specs, PartitionSpec())(stored, *args)
-
-        compiled = jax.jit(program, out_shardings=replicas.replicated)
-        replicas.cache[(layout, *key)] = outside_user_mesh(compiled)
-    return replicas.cache[(layout, *key)]
-
-
-def whole_of(stored: jax.Array, layout: Layout, cell: Cell) -> jax.Array:
-    """A mirrored or sharded array at its logical shape.
-
-    It stays sharded unless it is padded, or spans hosts: one host could not use it alone.
+    Programs take and replace the `buffers`. Those are the arrays, unless there is a `packing`:
+    then either form is made from the other when it is needed.
     """
-    split, replicas = layout.split, cell.replicas
-    if split is None or replicas is None:
-        return stored
-    if current.frame is not None:
-        if layout.stored_shape(replicas) == layout.shape:
-            return stored
-    elif not split.is_padded and replicas.hosts.count == 1:
-        return padded_view(stored, layout, replicas)
-    gather = functools.partial(blocks.gather, split=split, replicas=replicas)
-    return over_blocks(gather, layout, replicas, "gather")(stored)
 
-
-@outside_user_mesh
-def stored_from(whole: Any, layout: Layout, cell: Cell, *, is_total: bool = False) -> jax.Array:
-    """An array as `cell` stores it, in buffers of its own.
-
-    Per-replica copies each get `whole`, or if `is_total`, shares that add up to it.
-    """
-    replicas = cell.replicas
-    if current.frame is not None:
-        return _stored_in_function(arrays.strongly_typed(whole), layout, replicas, is_total)
-    # A device buffer may share memory with the array that it was made from.
-    whole = (
-        np.array(whole) if isinstance(whole, np.ndarray) else arrays.strongly_typed(whole.copy())
+    __slots__ = (
+        "buffers",
+        "deferred",
+        "home",
+        "job_name",
+        "layouts",
+        "lent",
+        "name",
+        "owner",
+        "packing",
+        "released",
+        "replicas",
+        "unpacked",
+        "visiting",
     )
-    if replicas is None:
-        return jax.device_put(whole, cell.home)
-    if layout.per_replica:
-        whole = replicas.place(whole, replicas.replicated)
-        return _copies(layout, replicas, is_total)(whole)
-    padded = replicas.place(arrays.pad_to(whole, layout.padded_shape), layout.sharding(replicas))
-    return from_padded_view(padded, layout, replicas)
+    releases = 0  # Counts all storages that lost their Variable, so that programs notice in O(1).
+    program_class: Any = None  # For a storage whose arrays a plain Program could not reach.
 
+    def __init__(
+        self,
+        name: str,
+        layouts: Sequence[Layout],
+        owner: ReplicaMesh | None,
+        home: Device | None = None,
+    ) -> None:
+        self.name = name
+        self.job_name = owner.hosts.name_variable(name) if owner else name
+        self.layouts = tuple(layouts)
+        self.owner = owner  # The replicas of the strategy that made the Variable.
+        self.home = home
+        self.replicas = owner if home is None else None
+        self.visiting: ReplicaMesh | None = None
+        can_pack = self.replicas is not None and self.program_class is None
+        self.packing = Packing.of(self.layouts, owner) if owner and can_pack else None
+        self.buffers: Any = None
+        self.unpacked: Any = None  # With a `packing`: the arrays, if they have been made.
+        self.deferred: Callable[[], list[jax.Array]] | None = None  # Makes them on first use.
+        self.lent = False  # Someone else may hold the buffers, so they must not be donated.
+        self.released = False
 
-def _stored_in_function(
-    whole: jax.Array, layout: Layout, replicas: ReplicaMesh | None, is_total: bool
-) -> jax.Array:
-    if replicas is None or layout.is_mirrored:
-        return whole
-    if layout.split is None:
-        return _copies(layout, replicas, is_total)(whole)
-    padded = arrays.pad_to(whole, layout.padded_shape)
-    return jnp.concatenate([padded] * (replicas.size // layout.split.ways), layout.split.axis)
+    @property
+    def arrays(self) -> Any:
+        """One for each layout. None until the Variable has a value."""
+        if self.packing is None:
+            return self.buffers
+        with state_lock:
+            if self.unpacked is None and self.buffers is not None:
+                self.unpacked = self.packing.unpacked(self.buffers)
+            return self.unpacked
 
+    @arrays.setter
+    def arrays(self, arrays: Any) -> None:
+        if self.packing is None:
+            self.buffers = arrays
+        else:
+            self.unpacked, self.buffers = arrays, None
 
-def _copies(layout: Layout, replicas: ReplicaMesh, is_total: bool) -> Callable[[Any], jax.Array]:
-    def own_copy(whole: jax.Array) -> jax.Array:
-        if is_total:
-            whole = blocks.exact_share(whole, jax.lax.axis_index(replicas.axis_name), replicas.size)
-        return whole[None]
+    @property
+    def buffer_layouts(self) -> Sequence[Layout]:
+        return self.layouts if self.packing is None else self.packing.layouts
 
-    key = ("copies", layout.model_spec, is_total)
-    if key not in replicas.cache:
-        mapped = replicas.shard_map(own_copy, PartitionSpec(), replicas.split.spec)
-        replicas.cache[key] = jax.jit(mapped, out_shardings=layout.stored_sharding(replicas))
-    return replicas.cache[key]
+    @property
+    def has_value(self) -> bool:
+        return self.buffers is not None or self.unpacked is not None
 
+    def pack(self) -> None:
+        """Makes the buffers of a storage with a `packing`, if it has only its arrays."""
+        with state_lock:
+            if self.buffers is None and self.packing is not None:
+                self.buffers, self.unpacked = self.packing.packed(self.unpacked), None
 
-@outside_user_mesh
-def computed(fn: Callable[..., Sequence[Any]], cell: Cell, *args: Any) -> list[jax.Array]:
-    """Stored arrays from `fn(*args)`, compiled so that each device makes only its own blocks."""
-    replicas, layouts = cell.replicas, cell.layouts
-    if replicas is None:
-        return [stored_from(x, layout, cell) for x, layout in zip(jax.jit(fn)(*args), layouts)]
+    def to_buffers(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        """Inside a trace."""
+        return self.packing.to_buffers(arrays) if self.packing else arrays
 
-    def initialize(*args: Any) -> list[jax.Array]:
-        return [
-            _stored_in_function(arrays.strongly_typed(x), layout, replicas, False)
-            if layout.split is None
-            else arrays.pad_to(arrays.strongly_typed(x), layout.padded_shape)
-            for x, layout in zip(fn(*args), layouts)
-        ]
+    def to_arrays(self, buffers: Sequence[Any]) -> Sequence[Any]:
+        """Inside a trace."""
+        return self.packing.to_arrays(buffers) if self.packing else buffers
 
-    shardings = [layout.sharding(replicas) for layout in layouts]
-    replicas.hosts.announce(f"initialise {cell.job_name}")
-    results = jax.jit(initialize, out_shardings=shardings)(*args)
-    return [from_padded_view(x, layout, replicas) for x, layout in zip(results, layouts)]
+    def require_value(self) -> None:
+        if not self.has_value and self.deferred is not None:
+            with jax.core.eval_context():
+                self.arrays, self.deferred = self.deferred(), None
+        if not self.has_value:
+            raise RuntimeError(
+                f"{self.name} was made from shapes alone and has no value yet. Assign one, or "
+                "restore it from a checkpoint."
+            )
 
+    def lend(self) -> list[jax.Array]:
+        """The arrays, which stay valid whatever is written later."""
+        with state_lock:
+            self.require_value()
+            self.lent = True
+            return list(self.arrays)
 
-@outside_user_mesh
-def replicated(array: jax.Array) -> jax.Array:
-    """The whole array on every device that holds a part of it."""
-    sharding: Any = array.sharding
-    return jax.device_put(array, jax.NamedSharding(sharding.mesh, PartitionSpec()))
+    def store(self, arrays: Sequence[jax.Array]) -> None:
+        """Replaces the arrays with ones that already lie as `shardings` says."""
+        with state_lock:
+            self.arrays, self.lent, self.visiting = list(arrays), True, None
+
+    def shardings(self) -> list[Any]:
+        """Where each array is stored between steps; None if it goes wherever it is used."""
+        if self.replicas is not None:
+            return [layout.stored_sharding(self.replicas) for layout in self.layouts]
+        at_home = self.home and jax.sharding.make_single_device_sharding(self.home)
+        return [at_home] * len(self.layouts)
+
+    def bring_to(self, replicas: ReplicaMesh) -> list[jax.Array]:
+        """The arrays of a storage without `replicas` of its own, on each of these."""
+        if self.visiting is replicas:
+            return self.arrays
+        agreed = replicas.hosts.from_chief(self.job_name, self.arrays)
+        copies = [replicas.place(array, replicas.replicated) for array in agreed]
+        if self.home is None:
+            self.arrays, self.visiting = copies, replicas
+        return copies
+
+    def release(self) -> None:
+        """Frees the buffers of a Variable that is gone, even if programs still hold this."""
+        self.arrays, self.released = None, True
+        VariableStorage.releases += 1

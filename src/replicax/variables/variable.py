@@ -8,17 +8,18 @@ from typing import Any, NoReturn, Self, TypeAlias
 import jax
 import numpy as np
 
-from replicax.core import arrays, jax_compat, jaxprs
+from replicax import jaxprs
+from replicax.core import arrays, jax_compat
 from replicax.core.context import current
 from replicax.core.enums import VariableAggregation, VariableSynchronization
 from replicax.core.hosts import Hosts
 from replicax.core.mesh import ReplicaMesh
 from replicax.core.operators import ArrayOperators
-from replicax.variables import access, partitioners, rows, storage, views
-from replicax.variables.cell import Cell
+from replicax.variables import access, conversions, partitioners, rows, views
 from replicax.variables.initial import InitialValue
 from replicax.variables.layout import Layout, plan_layout
 from replicax.variables.shard import Shard
+from replicax.variables.storage import VariableStorage
 from replicax.variables.structure import Structure, checked_array
 
 # How a Variable's arrays would lie on any replicas, or with None, outside any strategy.
@@ -95,7 +96,7 @@ class Variable(ArrayOperators, Stateful):
     def _describe(
         self, trainable: bool | None, name: str | None, synchronization: Any, aggregation: Any
     ) -> None:
-        if current.frame is not None:
+        if current.trace_state is not None:
             raise RuntimeError(
                 "A Variable cannot be made inside `strategy.run` or `rx.function`, which run "
                 "their Python code only once. Make it beforehand, inside `strategy.scope()`."
@@ -160,22 +161,24 @@ class Variable(ArrayOperators, Stateful):
                 return [Layout(*t, per_replica=True, model_spec=s) for t, s in zip(types, specs)]
             return [plan_layout(*t, p, replicas, s) for t, p, s in zip(types, chosen, specs)]
 
-        cell = self._lay_out(plan)
+        storage = self._lay_out(plan)
         if initial.is_abstract:
             return
-        hosts, leaves = cell.owner.hosts if cell.owner else Hosts(), initial.leaves
+        hosts, leaves = storage.owner.hosts if storage.owner else Hosts(), initial.leaves
         if initial.compute is not None:
-            if hosts.have_same(f"make {cell.job_name}", jaxprs.constants(initial.jaxpr)):
-                cell.arrays = storage.computed(initial.compute, cell)
+            if hosts.have_same(f"make {storage.job_name}", jaxprs.constants(initial.jaxpr)):
+                storage.arrays = conversions.computed(initial.compute, storage)
                 return
             # Each host has its own seed, so only the chief's result can count.
             leaves = jax.jit(initial.compute)() if hosts.index == 0 else leaves
         access.require_no_bare_jit(self._label)
-        leaves = hosts.from_chief(cell.job_name, leaves)
-        cell.arrays = [storage.stored_from(x, lay, cell) for x, lay in zip(leaves, cell.layouts)]
+        leaves = hosts.from_chief(storage.job_name, leaves)
+        storage.arrays = [
+            conversions.stored_from(x, lay, storage) for x, lay in zip(leaves, storage.layouts)
+        ]
 
-    def _lay_out(self, plan: Plan) -> Cell:
-        """Gives the Variable an empty Cell on its strategy's replicas."""
+    def _lay_out(self, plan: Plan) -> VariableStorage:
+        """Gives the Variable an empty storage on its strategy's replicas."""
         strategy = self._strategy
         owner, home = (strategy._replicas, strategy._parameter_device) if strategy else (None, None)
         layouts = plan(owner if home is None else None)
@@ -184,10 +187,10 @@ class Variable(ArrayOperators, Stateful):
             held = arrays.describe(layouts[0].shape, layouts[0].dtype) if single else "pytree"
             self._label = f"Variable({held})"
         self._plan = plan
-        self._cell = Cell(self._label, layouts, owner, home)
+        self._storage = VariableStorage(self._label, layouts, owner, home)
         if strategy is not None:
             strategy._variables[id(self)] = self
-        return self._cell
+        return self._storage
 
     @classmethod
     def _with_plan(cls, strategy: Any, name: str, structure: Structure, plan: Plan) -> "Variable":
@@ -199,8 +202,8 @@ class Variable(ArrayOperators, Stateful):
         return self
 
     def __del__(self) -> None:
-        if "_cell" in vars(self):
-            self._cell.release()
+        if "_storage" in vars(self):
+            self._storage.release()
 
     @property
     def name(self) -> str:
@@ -231,14 +234,14 @@ class Variable(ArrayOperators, Stateful):
     @property
     def sharding(self) -> Any:
         """How the array, with any padding, lies on the devices; or a pytree of that."""
-        cell = self._cell
-        if (replicas := cell.replicas) is not None:
+        storage = self._storage
+        if (replicas := storage.replicas) is not None:
             return self._for_each_layout(lambda layout: layout.sharding(replicas))
-        held = [x.sharding for x in cell.arrays] if cell.arrays else cell.shardings()
+        held = [x.sharding for x in storage.arrays] if storage.arrays else storage.shardings()
         return self._structure.build(held, with_static=False)
 
     def _for_each_layout(self, fn: Callable[[Layout], Any]) -> Any:
-        return self._structure.build([fn(x) for x in self._cell.layouts], with_static=False)
+        return self._structure.build([fn(x) for x in self._storage.layouts], with_static=False)
 
     @property
     def value(self) -> Any:
@@ -247,15 +250,15 @@ class Variable(ArrayOperators, Stateful):
         On several hosts, all must read a sharded or sync-on-read Variable together, and
         each gets the whole of it.
         """
-        return self._structure.build(access.read(self._cell, self._aggregation))
+        return self._structure.build(access.read(self._storage, self._aggregation))
 
     @property
     def local(self) -> Any:
         """Like `value`, but inside a step it leaves sharded arrays in pieces, for `rx.unshard`."""
-        cell = self._cell
-        if not access.in_step() or not any(layout.split for layout in cell.layouts):
+        storage = self._storage
+        if not access.in_step() or not any(layout.split for layout in storage.layouts):
             return self.value
-        pairs = zip(access.stored_arrays(cell), cell.layouts)
+        pairs = zip(access.stored_arrays(storage), storage.layouts)
         return self._structure.build(
             [Shard.of(x, lay.split) if lay.split else x for x, lay in pairs]
         )
@@ -268,7 +271,7 @@ class Variable(ArrayOperators, Stateful):
             return [self.value]
         sizes = arrays.balanced_sizes(layout.shape[layout.shard_axis], layout.num_shards)
         return [
-            rows.read_range(self._cell, layout.shard_axis, end - size, size)
+            rows.read_range(self._storage, layout.shard_axis, end - size, size)
             for size, end in zip(sizes, itertools.accumulate(sizes))
         ]
 
@@ -278,10 +281,10 @@ class Variable(ArrayOperators, Stateful):
                 f"{what} needs one array, but {self._label} holds a pytree. Use the leaves of "
                 "`variable.value`, or make a Variable for each array."
             )
-        return self._cell.layouts[0]
+        return self._storage.layouts[0]
 
     def _lookup(self, ids: Any) -> jax.Array:
-        return rows.look_up(self._cell, self._aggregation, ids)
+        return rows.look_up(self._storage, self._aggregation, ids)
 
     def read_value(self) -> Any:
         """The same as `value`."""
@@ -289,7 +292,7 @@ class Variable(ArrayOperators, Stateful):
 
     def numpy(self) -> Any:
         """A copy of the value on the host. Random keys stay JAX arrays."""
-        return self._structure.build(access.read_to_host(self._cell, self._aggregation))
+        return self._structure.build(access.read_to_host(self._storage, self._aggregation))
 
     def assign(self, value: Any) -> Self:
         """Sets the value, which must have the Variable's structure and shapes."""
@@ -308,9 +311,9 @@ class Variable(ArrayOperators, Stateful):
         entries = structure.match(value, "The value written", label)
         checked = [
             checked_array(entry, layout, f"The value written to {structure.label(label, i)}")
-            for i, (entry, layout) in enumerate(zip(entries, self._cell.layouts))
+            for i, (entry, layout) in enumerate(zip(entries, self._storage.layouts))
         ]
-        access.write(self._cell, self._aggregation, checked, update)
+        access.write(self._storage, self._aggregation, checked, update)
         return self
 
     def __jax_array__(self) -> jax.Array:
@@ -353,17 +356,17 @@ class Variable(ArrayOperators, Stateful):
         )
 
     def _placement(self) -> str:
-        return views.placement(self._cell)
+        return views.placement(self._storage)
 
     def __repr__(self) -> str:
         name = "" if self._name == "Variable" else f"{self._name!r}, "
-        held = views.contents(self._structure, self._cell.layouts)
+        held = views.contents(self._structure, self._storage.layouts)
         return f"Variable({name}{held}, {self._placement()})"
 
     def _repr_html_(self) -> str | None:
         if not jax_compat.is_eager():
             return None
-        return views.variable_html(self._name, self._structure, self._cell)
+        return views.variable_html(self._name, self._structure, self._storage)
 
 
 def _register_as_pytree(cls: type[Variable]) -> None:

@@ -9,8 +9,8 @@ import jax
 from replicax.core import arrays, html
 from replicax.core.devices import device_name
 from replicax.core.views import devices_of, first_values, shown_replicas
-from replicax.variables.cell import Cell, state_lock
 from replicax.variables.layout import Layout
+from replicax.variables.storage import VariableStorage, state_lock
 from replicax.variables.structure import Structure
 
 
@@ -18,16 +18,16 @@ def num_bytes(shape: arrays.Shape, dtype: Any) -> int:
     return math.prod(shape) * dtype.itemsize
 
 
-def bytes_per_device(cell: Cell, layout: Layout) -> int:
+def bytes_per_device(storage: VariableStorage, layout: Layout) -> int:
     """What one array takes on each device that holds it, padding included."""
-    if cell.replicas is None:
+    if storage.replicas is None:
         return num_bytes(layout.shape, layout.dtype)
-    sharding = layout.stored_sharding(cell.replicas)
-    return num_bytes(sharding.shard_shape(layout.stored_shape(cell.replicas)), layout.dtype)
+    sharding = layout.stored_sharding(storage.replicas)
+    return num_bytes(sharding.shard_shape(layout.stored_shape(storage.replicas)), layout.dtype)
 
 
-def has_value(cell: Cell) -> bool:
-    return cell.has_value or cell.deferred is not None
+def has_value(storage: VariableStorage) -> bool:
+    return storage.has_value or storage.deferred is not None
 
 
 def contents(structure: Structure, layouts: Sequence[Layout]) -> str:
@@ -37,16 +37,16 @@ def contents(structure: Structure, layouts: Sequence[Layout]) -> str:
     return f"{html.counted(len(layouts), 'array')} of {html.format_bytes(size)}"
 
 
-def placement(cell: Cell) -> str:
+def placement(storage: VariableStorage) -> str:
     """Such as "mirrored on 4 replicas"."""
-    if cell.replicas is None:
-        return f"on {device_name(cell.home)}" if cell.home else "of no strategy"
+    if storage.replicas is None:
+        return f"on {device_name(storage.home)}" if storage.home else "of no strategy"
     kind = "mirrored"
-    if any(layout.per_replica for layout in cell.layouts):
+    if any(layout.per_replica for layout in storage.layouts):
         kind = "sync-on-read"
-    elif any(layout.split or layout.model_spec for layout in cell.layouts):
+    elif any(layout.split or layout.model_spec for layout in storage.layouts):
         kind = "sharded"
-    return f"{kind} on {html.counted(cell.replicas.size, 'replica')}"
+    return f"{kind} on {html.counted(storage.replicas.size, 'replica')}"
 
 
 def path_of(structure: Structure, index: int) -> html.Html:
@@ -57,18 +57,20 @@ def index_text(axis: int, start: int, stop: int) -> html.Html:
     return html.code(f"[{':, ' * axis}{start}:{stop}]")
 
 
-def variable_html(name: str, structure: Structure, cell: Cell) -> str:
+def variable_html(name: str, structure: Structure, storage: VariableStorage) -> str:
     """A row for each replica of a single array, or for each array of a pytree."""
-    parts = [_by_replica(cell) if structure.is_single else _by_array(structure, cell)]
-    size = html.format_bytes(sum(bytes_per_device(cell, layout) for layout in cell.layouts))
-    parts.append(html.note(f"{size} per device" + ", once it has a value" * (not has_value(cell))))
-    return html.card(name, f"{contents(structure, cell.layouts)}, {placement(cell)}", *parts)
+    parts = [_by_replica(storage) if structure.is_single else _by_array(structure, storage)]
+    size = html.format_bytes(sum(bytes_per_device(storage, layout) for layout in storage.layouts))
+    parts.append(
+        html.note(f"{size} per device" + ", once it has a value" * (not has_value(storage)))
+    )
+    return html.card(name, f"{contents(structure, storage.layouts)}, {placement(storage)}", *parts)
 
 
-def _by_array(structure: Structure, cell: Cell) -> html.Html:
+def _by_array(structure: Structure, storage: VariableStorage) -> html.Html:
     rows = []
-    for index, layout in enumerate(cell.layouts[: html.MOST_ROWS]):
-        held, split = bytes_per_device(cell, layout), layout.split
+    for index, layout in enumerate(storage.layouts[: html.MOST_ROWS]):
+        held, split = bytes_per_device(storage, layout), layout.split
         cuts = [f"axis {split.axis} in {split.ways}"] if split else []
         cuts += [f"axis {i} over {name!r}" for i, name in enumerate(layout.model_spec) if name]
         rows.append(
@@ -80,20 +82,20 @@ def _by_array(structure: Structure, cell: Cell) -> html.Html:
                 html.format_bytes(held),
             )
         )
-    return html.table(("array", "type", "split", "on each device", ""), rows, len(cell.layouts))
+    return html.table(("array", "type", "split", "on each device", ""), rows, len(storage.layouts))
 
 
-def _by_replica(cell: Cell) -> html.Html:
-    (layout,), replicas = cell.layouts, cell.replicas
+def _by_replica(storage: VariableStorage) -> html.Html:
+    (layout,), replicas = storage.layouts, storage.replicas
     # Reading under the lock, and not through `lend`, lets the next step still donate the buffers.
     with state_lock:
-        stored = cell.arrays[0] if cell.arrays else None
+        stored = storage.arrays[0] if storage.arrays else None
         if replicas is None:
             values = "" if stored is None else first_values(stored, layout.shape)
             return html.table(("values",), [(values,)])
         blocks = {}
         if stored is not None and not layout.model_spec:
-            blocks = dict(zip(replicas.local_devices, replicas.local_blocks(stored)))
+            blocks = dict(zip(replicas.local_devices, replicas.local_shards(stored)))
         rows = []
         for i in shown_replicas(replicas):
             shape, part = (1,) * layout.per_replica + layout.shape, (html.bar(0, 1, 1), "all")

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from replicax.collectives import packing
 from replicax.collectives.group import Group
 from replicax.core import arrays
-from replicax.core.markers import Note, mark
 from replicax.core.mesh import ReplicaMesh
+from replicax.jaxprs.markers import Note, mark
 from replicax.training.optimizer import sparse
 from replicax.training.optimizer.partitioning import Block
-from replicax.variables import blocks
+from replicax.variables import shard_ops
 from replicax.variables.embedding import IndexedSlices, checked_ids, flat_slices
 from replicax.variables.layout import Layout, Split
 from replicax.variables.shard import Shard
@@ -67,7 +67,7 @@ def summed(
         if isinstance(gradients[i], IndexedSlices):
             results[i] = sparse.summed_rows(gradients[i], group)
         elif i in local and (split := splits[i]) is not None:
-            block = blocks.sum_and_take(local.pop(i), split, replicas)
+            block = shard_ops.sum_and_take(local.pop(i), split, replicas)
             results[i] = Block(block.astype(gradients[i].dtype), split)
     for i, total in zip(local, packing.sum_all(list(local.values()), group)):
         results[i] = total.astype(gradients[i].dtype)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from replicax.core import arrays
 from replicax.core.context import current, entered, is_cross_replica
-from replicax.core.markers import Note, mark
+from replicax.jaxprs.markers import Note, mark
 from replicax.strategies.default import default_strategy
 from replicax.training.optimizer import gradients
 from replicax.training.optimizer import loss_scale as scaling
@@ -46,7 +46,7 @@ class Optimizer(Stateful):
     def __new__(cls, transformation: Any = None, variables: Any = None, **_: Any) -> "Optimizer":
         strategy = _strategy_of(variables)
         if cls is Optimizer and strategy is not None and strategy._variable_class is not Variable:
-            from replicax.training.optimizer.on_servers import ServerOptimizer
+            from replicax.parameter_server.optimizer import ServerOptimizer
 
             return object.__new__(ServerOptimizer)
         return object.__new__(cls)
@@ -124,9 +124,9 @@ class Optimizer(Stateful):
         self._apply(local, functools.partial(self._update, extra))
 
     def _apply(self, local: Sequence[Any], update: Any) -> None:
-        scale = [] if self._scale is None else [self._scale._cell]
-        cells = [self._state._cell, *scale]
-        apply_update(update, local, self._parameters, self._form, cells, self._wire_dtype)
+        scale = [] if self._scale is None else [self._scale._storage]
+        storages = [self._state._storage, *scale]
+        apply_update(update, local, self._parameters, self._form, storages, self._wire_dtype)
 
     def _apply_outside_step(self, grads: Any, extra_args: dict[str, Any]) -> None:
         strategy = self._strategy or default_strategy

@@ -55,7 +55,7 @@ class Parameters:
         return [by_variable[v][i] for v, i in self.places]
 
     def layouts(self) -> list[Layout]:
-        return self.select([variable._cell.layouts for variable in self.variables])
+        return self.select([variable._storage.layouts for variable in self.variables])
 
     def planned_layouts(self, replicas: ReplicaMesh | None) -> list[Layout]:
         """How the arrays would lie on these replicas."""

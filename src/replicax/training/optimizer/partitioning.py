@@ -14,13 +14,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core as jex
 
+from replicax import jaxprs
 from replicax.collectives import combining, ops
 from replicax.collectives.group import Group
-from replicax.core import arrays, jax_compat, jaxprs
+from replicax.core import arrays, jax_compat
 from replicax.core.enums import ReduceOp
-from replicax.core.markers import Note, mark
 from replicax.core.mesh import ReplicaMesh
-from replicax.variables import blocks
+from replicax.jaxprs.markers import Note, mark
+from replicax.variables import shard_ops
 from replicax.variables.layout import Split
 
 _REDUCTIONS = {
@@ -107,7 +108,7 @@ class _Interpreter:
             return x
         if x not in self._wholes:
             if isinstance(x, Block):
-                self._wholes[x] = blocks.gather(x.array, x.split, self._replicas)
+                self._wholes[x] = shard_ops.gather(x.array, x.split, self._replicas)
             else:
                 self._wholes[x] = self._all_reduce(ReduceOp.SUM, x.array, x.ways)
         return self._wholes[x]
@@ -117,13 +118,13 @@ class _Interpreter:
         if isinstance(x, Block) and x.split == split:
             return x.array
         whole = self.whole(x)
-        return whole if split is None else blocks.take(jnp.asarray(whole), split, self._replicas)
+        return whole if split is None else shard_ops.take(jnp.asarray(whole), split, self._replicas)
 
     def masked(self, x: Block, op: ReduceOp) -> Any:
         """The block, with padding that is neutral for `op`."""
         if not x.split.is_padded:
             return x.array
-        real = x.split.length - blocks.first_row(x.split, self._replicas)
+        real = x.split.length - shard_ops.first_row(x.split, self._replicas)
         return combining.without_padding(op, x.array, x.split.axis, real)
 
     def _all_reduce(self, op: ReduceOp, x: Any, ways: int) -> jax.Array:

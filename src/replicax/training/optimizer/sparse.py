@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core as jex
 
+from replicax import jaxprs
 from replicax.collectives.group import Group
-from replicax.core import jax_compat, jaxprs
+from replicax.core import jax_compat
 from replicax.core.mesh import ReplicaMesh
 from replicax.strategies.replica_context import gather_rows
 from replicax.training.optimizer.partitioning import Block
-from replicax.variables import blocks, rows
+from replicax.variables import rows, shard_ops
 from replicax.variables.embedding import IndexedSlices
 from replicax.variables.layout import Layout, Split
 
@@ -43,7 +44,7 @@ def summed_rows(slices: IndexedSlices, group: Group) -> Rows:
 
 def _at(block: Any, split: Split | None, replicas: ReplicaMesh, new: Rows) -> tuple[Any, Any]:
     is_cut_across = split is not None and split.axis > 0
-    own = blocks.take(new.values, split, replicas) if split and is_cut_across else new.values
+    own = shard_ops.take(new.values, split, replicas) if split and is_cut_across else new.values
     return block.at[rows.local_ids(new.ids, split, replicas)], own
 
 

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from replicax.core import arrays
 from replicax.core.mesh import ReplicaMesh
 from replicax.training.optimizer.parameters import Parameters
-from replicax.variables import storage
-from replicax.variables.cell import Cell, state_lock
+from replicax.variables import conversions
 from replicax.variables.layout import Layout, Split
 from replicax.variables.packs import default_packs
+from replicax.variables.storage import VariableStorage, state_lock
 from replicax.variables.structure import Structure
 from replicax.variables.variable import Variable
 
@@ -72,30 +72,33 @@ class StateForm:
         state = Variable._with_plan(
             strategy, "optimizer state", self.structure, lambda on: self.plan(shard_state, on)
         )
-        cell, sources = state._cell, [variable._cell for variable in self._parameters.variables]
+        storage, sources = (
+            state._storage,
+            [variable._storage for variable in self._parameters.variables],
+        )
 
         def compute() -> list[jax.Array]:
             with state_lock:
-                padded = self._parameters.select([_padded(source, cell) for source in sources])
-                return storage.computed(from_padded, cell, padded)
+                padded = self._parameters.select([_padded(source, storage) for source in sources])
+                return conversions.computed(from_padded, storage, padded)
 
         def from_padded(padded: Sequence[Any]) -> list[Any]:
             shapes = (layout.shape for layout in self._parameters.layouts())
             return self.initial_arrays(list(map(arrays.crop_to, padded, shapes)))
 
         if all(source.has_value for source in sources):
-            cell.arrays = compute()
+            storage.arrays = compute()
         else:
-            cell.deferred = compute
+            storage.deferred = compute
         return state
 
 
-def _padded(source: Cell, state: Cell) -> list[jax.Array]:
+def _padded(source: VariableStorage, state: VariableStorage) -> list[jax.Array]:
     """A parameter's arrays on the state's devices, with nothing gathered."""
     source.require_value()
     if source.replicas is not None:
         pairs = zip(source.arrays, source.layouts)
-        return [storage.padded_view(x, layout, source.replicas) for x, layout in pairs]
+        return [conversions.padded_view(x, layout, source.replicas) for x, layout in pairs]
     if state.replicas is not None:
         return source.bring_to(state.replicas)
     return jax.device_put(source.arrays, state.home or jax.local_devices()[0])

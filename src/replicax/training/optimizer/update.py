@@ -5,14 +5,14 @@ from typing import Any
 
 import jax
 
-from replicax.core import jaxprs
+from replicax import jaxprs
 from replicax.core.context import current
 from replicax.training.optimizer import gradients, sparse
 from replicax.training.optimizer.parameters import Parameters
 from replicax.training.optimizer.partitioning import Block, run_on_blocks, whole_type
 from replicax.training.optimizer.state import StateForm
 from replicax.variables import rows
-from replicax.variables.cell import Cell
+from replicax.variables.storage import VariableStorage
 
 
 def apply_update(
@@ -20,16 +20,20 @@ def apply_update(
     local: Sequence[Any],
     parameters: Parameters,
     form: StateForm,
-    state_cells: Sequence[Cell],
+    state_storages: Sequence[VariableStorage],
     wire_dtype: Any,
 ) -> None:
-    """`update` maps summed gradients, parameters and `state_cells`' arrays to the new two."""
-    frame, count = current.frame, len(local)
-    replicas = frame.replicas
-    parameter_cells = [variable._cell for variable in parameters.variables]
-    by_variable = [frame.read(cell) for cell in parameter_cells]
-    old = parameters.select(by_variable) + [x for cell in state_cells for x in frame.read(cell)]
-    layouts = parameters.layouts() + [layout for cell in state_cells for layout in cell.layouts]
+    """`update` maps summed gradients, parameters and `state_storages`' arrays to the new two."""
+    trace_state, count = current.trace_state, len(local)
+    replicas = trace_state.replicas
+    parameter_storages = [variable._storage for variable in parameters.variables]
+    by_variable = [trace_state.read(storage) for storage in parameter_storages]
+    old = parameters.select(by_variable) + [
+        x for storage in state_storages for x in trace_state.read(storage)
+    ]
+    layouts = parameters.layouts() + [
+        layout for storage in state_storages for layout in storage.layouts
+    ]
     splits = [layout.split for layout in layouts]
     owners = [*range(count), *form.owners]
     owners += [None] * (len(old) - len(owners))
@@ -62,10 +66,10 @@ def apply_update(
     remaining = iter(new)
     for v, i in parameters.places:
         by_variable[v][i] = next(remaining)
-    for cell, values in zip(parameter_cells, by_variable):
-        frame.write(cell, values)
-    for cell in state_cells:
-        frame.write(cell, [next(remaining) for _ in cell.layouts])
+    for storage, values in zip(parameter_storages, by_variable):
+        trace_state.write(storage, values)
+    for storage in state_storages:
+        trace_state.write(storage, [next(remaining) for _ in storage.layouts])
 
 
 def _wait_for_all(blocks: Sequence[Block]) -> None:

@@ -1,0 +1,171 @@
+"""The arrays of one checkpoint: an Orbax pytree, which hosts fill and read block by block.
+
+Orbax's own array handler takes only evenly sharded `jax.Array`s. Ours may be padded, or lie on
+parameter servers, so Orbax writes the tree, and TensorStore, its storage layer, the arrays.
+"""
+
+import collections
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import tensorstore as ts
+from etils import epath
+
+from replicax.checkpoints.blocks import Block, SavedArray, block_lengths
+from replicax.checkpoints.items import ArrayPath, array_name
+
+_CHUNK_BYTES = 16 << 20
+_BYTES_IN_FLIGHT = 64 << 20
+_REQUESTS_IN_FLIGHT = 64
+_CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
+
+
+def _chunk_shape(array: SavedArray) -> list[int]:
+    """The shape of one file. No file spans two blocks, so no two hosts write to the same one."""
+    chunk = [max(length, 1) for length in array.block_shape]
+
+    def shorter(axis: int) -> int:
+        length = chunk[axis]
+        if array.block_shape[axis] >= array.shape[axis]:
+            return -(-length // 2)
+        return next((length // n for n in range(2, 128) if length % n == 0), length)
+
+    while math.prod(chunk) * array.dtype.itemsize > _CHUNK_BYTES:
+        axes = [axis for axis, length in enumerate(chunk) if shorter(axis) < length]
+        if not axes:
+            break
+        longest = max(axes, key=chunk.__getitem__)
+        chunk[longest] = shorter(longest)
+    return chunk
+
+
+def _chunks(block: Block, chunk: Sequence[int]) -> Iterator[Block]:
+    """The parts of a block that are one file each, counted from the block's start."""
+    return itertools.product(
+        *(
+            [slice(start, min(start + step, length)) for start in range(0, length, step)]
+            for length, step in zip(block_lengths(block), chunk)
+        )
+    )
+
+
+def _results(requests: Iterable[tuple[int, Any]]) -> Iterator[Any]:
+    """The results of futures, given with their bytes. It draws only a few ahead."""
+    pending: collections.deque[tuple[int, Any]] = collections.deque()
+    try:
+        for request in requests:
+            pending.append(request)
+            while (
+                len(pending) > _REQUESTS_IN_FLIGHT
+                or sum(size for size, _ in pending) >= _BYTES_IN_FLIGHT
+            ):
+                yield pending.popleft()[1].result()
+        while pending:
+            yield pending.popleft()[1].result()
+    finally:
+        for _, future in pending:  # No write may land after the caller has cleaned up.
+            future.exception()
+
+
+class ArrayFiles:
+    """The pytree in the folder `path`."""
+
+    def __init__(self, path: epath.Path) -> None:
+        self._path = path
+        self._context = ts.Context()
+
+    def write_tree(self, paths: Iterable[ArrayPath], names: Iterable[str]) -> None:
+        """Writes the pytree's structure. An item among `names` that has no arrays is None."""
+        tree = dict.fromkeys(names) | _nested({path: _Leaf() for path in paths})
+        handlers = ocp.type_handlers
+        handler = ocp.PyTreeCheckpointHandler(
+            use_ocdbt=False,
+            use_zarr3=True,
+            multiprocessing_options=ocp.options.MultiprocessingOptions(jax.process_index()),
+            type_handler_registry=handlers.create_type_handler_registry(
+                (_Leaf, _LeafHandler()),
+                (jax.Array, handlers.ArrayHandler(array_metadata_store=None)),  # Or Orbax warns.
+            ),
+        )
+        self._path.mkdir()
+        try:
+            handler.save(self._path, args=ocp.args.PyTreeSave(tree))
+        finally:
+            handler.close()
+
+    def create(self, arrays: Mapping[ArrayPath, SavedArray]) -> None:
+        """Makes each array, with no values yet."""
+
+        def request(path: ArrayPath, array: SavedArray) -> tuple[int, Any]:
+            grid = {"name": "regular", "configuration": {"chunk_shape": _chunk_shape(array)}}
+            metadata = {"shape": array.shape, "chunk_grid": grid, "codecs": _CODECS}
+            return 0, self._open(array_name(path), metadata, dtype=array.dtype, create=True)
+
+        list(_results(itertools.starmap(request, arrays.items())))
+
+    def write(self, arrays: Mapping[ArrayPath, SavedArray]) -> None:
+        """Writes this host's blocks."""
+        stores = self.open(map(array_name, arrays))
+
+        def requests() -> Iterator[tuple[int, Any]]:
+            for store, array in zip(stores, arrays.values()):
+                chunk = _chunk_shape(array)
+                for block in array.blocks():
+                    values, target = array.read(block), store[block].translate_to[0]
+                    for part in _chunks(block, chunk):
+                        data = np.asarray(values[part])
+                        yield data.nbytes, target[part].write(data).commit
+
+        list(_results(requests()))
+
+    def open(self, names: Iterable[str]) -> list[ts.TensorStore]:
+        return list(_results((0, self._open(name, open=True)) for name in names))
+
+    def _open(self, name: str, metadata: Any = None, **mode: Any) -> Any:
+        info = ocp.type_handlers.ParamInfo(
+            name=name, parent_dir=self._path, use_zarr3=True, ts_context=self._context
+        )
+        # With this and Orbax's reading options, a file that is missing never reads as zeros.
+        spec = {"store_data_equal_to_fill_value": True}
+        spec |= ocp.type_handlers.get_json_tspec_read(info, use_ocdbt=False)
+        spec |= {"metadata": metadata} if metadata else {}
+        return ts.open(spec, context=self._context, **mode)
+
+
+def read_blocks(
+    stores: Sequence[ts.TensorStore], wanted: Iterable[tuple[int, Block]]
+) -> Iterator[np.ndarray]:
+    """The values of each block, which is given with the number of its store."""
+    views = (stores[number][block] for number, block in wanted)
+    return _results((view.size * view.dtype.numpy_dtype.itemsize, view.read()) for view in views)
+
+
+def _nested(leaves: Mapping[ArrayPath, Any]) -> Any:
+    """Dicts and lists with each leaf at its path."""
+    if () in leaves:
+        return leaves[()]
+    children: dict[Any, dict[ArrayPath, Any]] = collections.defaultdict(dict)
+    for (key, *rest), leaf in leaves.items():
+        children[key][tuple(rest)] = leaf
+    if children and all(isinstance(key, int) for key in children):
+        return [_nested(children[i]) if i in children else None for i in range(max(children) + 1)]
+    return {key: _nested(child) for key, child in children.items()}
+
+
+class _Leaf:
+    """Marks the place of an array in the pytree."""
+
+
+class _LeafHandler(ocp.type_handlers.NumpyHandler):
+    """Has Orbax record a leaf as a NumPy array, which it reads on any hardware."""
+
+    async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
+        return []
+
+    def memory_size(self, values: Any) -> list[tuple[int, int]]:
+        return [(0, 0)] * len(values)

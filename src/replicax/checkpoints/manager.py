@@ -1,0 +1,171 @@
+"""`CheckpointManager`."""
+
+import functools
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import jax
+
+from replicax.checkpoints import saving
+from replicax.checkpoints.items import checked_items, variables_of
+from replicax.checkpoints.preemption import Watcher
+from replicax.core import jax_compat
+from replicax.core.context import current
+from replicax.core.counts import require_count
+from replicax.core.hosts import Hosts
+from replicax.inputs.iterator import DistributedIterator
+from replicax.multihost.startup import current_hosts
+from replicax.variables.variable import Variable
+
+if TYPE_CHECKING:
+    from replicax.checkpoints.folder import Folder
+
+
+class CheckpointManager:
+    """Saves numbered checkpoints in the background, and restores them under any strategy.
+
+    On several hosts, all make the same calls, with a directory that they share.
+
+    Args:
+        directory: A local path, or any other that Orbax takes, such as `gs://bucket/run`.
+        items: What to save, by name: Variables, Optimizers, KeyStreams, pytrees of those, and
+            iterators with `get_state` and `set_state`. To replace one later, as with a new epoch's
+            iterator, assign to `manager.items[name]`.
+        max_to_keep: Deletes older checkpoints once this many newer ones are complete.
+
+    >>> import tempfile
+    >>> weights = rx.Variable([1.0, 2.0])
+    >>> with tempfile.TemporaryDirectory() as directory:
+    ...     manager = rx.CheckpointManager(directory, {"weights": weights})
+    ...     manager.save(10)
+    ...     _ = weights.assign([0.0, 0.0])
+    ...     manager.restore(), weights.numpy().tolist()
+    (10, [1.0, 2.0])
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        items: Mapping[str, Any],
+        *,
+        max_to_keep: int | None = None,
+    ) -> None:
+        if not isinstance(directory, (str, os.PathLike)) or not os.fspath(directory):
+            raise TypeError(f"`directory` must be a path, but is {directory!r:.60}.")
+        path = os.fspath(directory)
+        self._directory = path if "://" in path else os.path.abspath(os.path.expanduser(path))
+        self._hosts = _hosts_of(items)
+        self.items = dict(items)
+        self._keep = None if max_to_keep is None else require_count("max_to_keep", max_to_keep, 1)
+        self._own_step: int | None = None  # The step that this manager last saved or restored.
+        self._sigterm = Watcher()
+
+    @property
+    def directory(self) -> str:
+        return self._directory
+
+    @functools.cached_property
+    def _folder(self) -> "Folder":
+        from replicax.checkpoints.folder import Folder
+
+        return Folder(self._directory)
+
+    def save(self, step: int) -> None:
+        """Starts to save the items as they are now. Training may go on at once.
+
+        It first waits for the previous save, and raises that one's error if it failed.
+        """
+        _require_no_trace("save")
+        step, items = _checked_step(step), checked_items(self.items)
+        self.wait()
+        saving.start(self._folder, step, items, self._hosts, self._keep)
+        self._own_step = step
+
+    def wait(self) -> None:
+        """Returns once the last save is complete. Raises `OSError` if it failed."""
+        try:
+            saving.finish(self._folder)
+        except OSError:
+            self._own_step = None
+            raise
+
+    def restore(self, step: int | None = None, *, items: Iterable[str] | None = None) -> int | None:
+        """Restores `step`, by default the newest, and returns it; or None if there is none yet.
+
+        `items` names those to restore. Without it, the checkpoint must have exactly the manager's.
+        If anything does not fit or cannot be read, it raises and changes no Variable.
+        """
+        from replicax.checkpoints.restoring import restore
+
+        _require_no_trace("restore")
+        step = None if step is None else _checked_step(step)
+        names = list(self.items if items is None else [items] if isinstance(items, str) else items)
+        for name in names:
+            if not isinstance(name, str) or name not in self.items:
+                raise ValueError(
+                    f"`items` names {name!r:.60}, but this manager has {list(self.items)}. Pass a "
+                    "list of those names."
+                )
+        chosen = checked_items({name: self.items[name] for name in names})
+        self.wait()
+        restored = restore(self._folder, step, chosen, self._hosts, is_partial=items is not None)
+        self._own_step = restored if items is None else None
+        return restored
+
+    def save_if_preempted(self, step: int) -> bool:
+        """After SIGTERM to any process, saves `step`, waits for that, and returns True on all.
+
+        Call it after every step, on every host. Otherwise it returns False and waits for nothing.
+        """
+        _require_no_trace("save_if_preempted")
+        if not isinstance(step, (jax.Array, Variable)):  # Reading one would wait for the device.
+            _checked_step(step)
+        if not self._hosts.any_asked(f"SIGTERM for {self._directory}", self._sigterm.poll()):
+            return False
+        self._sigterm.asked_at = None
+        if _checked_step(step) != self._own_step:
+            self.save(step)
+        self.wait()
+        return True
+
+    def all_steps(self) -> list[int]:
+        """The steps of the complete checkpoints, oldest first, after any save in progress."""
+        saving.join(self._folder)
+        return self._folder.steps()
+
+    def latest_step(self) -> int | None:
+        """The step that `restore()` would restore."""
+        return max(self.all_steps(), default=None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.wait()
+
+    def __repr__(self) -> str:
+        return f"CheckpointManager({self._directory!r}, {list(self.items)})"
+
+
+def _hosts_of(items: Any) -> Hosts:
+    """The processes that hold the items between them. It checks the items too."""
+    variables = variables_of(checked_items(items).values())
+    owners = [variable._storage.owner for variable, _ in variables]
+    found = [owner.hosts for owner in owners if owner is not None]
+    found += [item._hosts for item in items.values() if isinstance(item, DistributedIterator)]
+    return max(found, key=lambda hosts: hosts.count) if found else current_hosts()
+
+
+def _checked_step(step: Any) -> int:
+    if hasattr(step, "dtype") and getattr(step, "shape", None) == ():
+        step = step.item()
+    return require_count("step", step, 0)
+
+
+def _require_no_trace(method: str) -> None:
+    if current.trace_state is not None or current.replica is not None or not jax_compat.is_eager():
+        raise RuntimeError(
+            f"`CheckpointManager.{method}` cannot be part of a step or a compiled function. Call "
+            "it between steps."
+        )

@@ -1,0 +1,58 @@
+"""An identity operation that leaves a note in a trace, for the passes that check it."""
+
+import enum
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core as jex
+from jax.interpreters import ad, batching, mlir
+
+
+class Note(enum.Enum):
+    TRACED = enum.auto()  # No meaning: it keeps JAX from folding a constant.
+    SAME = enum.auto()  # Equal on all replicas, for a reason that the trace does not show.
+    MUST_BE_SAME = enum.auto()  # The detail says what it is and how to mend it.
+    MIRRORED_WRITE = enum.auto()  # The detail is the Variable's name.
+    LOCAL_WRITE = enum.auto()
+    READ = enum.auto()  # The detail is the storage and a serial number.
+    REF = enum.auto()  # The first contents of refs. The detail is their storage.
+    GRADIENT = enum.auto()  # Local gradients that are about to be summed.
+    LENGTHS = enum.auto()  # The detail is what the trace took each replica's length to be.
+
+
+marker_p = jex.Primitive("replicax_marker")
+marker_p.multiple_results = True
+
+
+def mark(values: Sequence[Any], note: Note, detail: Hashable = None) -> list[jax.Array]:
+    return marker_p.bind(*values, note=note, detail=detail) if values else []
+
+
+def note_of(eqn: Any) -> Note | None:
+    return eqn.params["note"] if eqn.primitive is marker_p else None
+
+
+def _identity(*values: Any, **_: Any) -> list[Any]:
+    return list(values)
+
+
+def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
+    return marker_p.bind(*primals, **params), list(tangents)
+
+
+def _batch(_: Any, values: Any, dims: Any, *, note: Note, detail: Hashable) -> tuple[Any, Any]:
+    if note in (Note.MIRRORED_WRITE, Note.LOCAL_WRITE):
+        raise RuntimeError(
+            f"{detail} is written under `jax.vmap`, which would make many writes at once. Return "
+            "the values from `vmap` and write after it; draw a key before it and split that."
+        )
+    return mark(values, note, detail), dims
+
+
+marker_p.def_impl(_identity)
+marker_p.def_abstract_eval(_identity)
+mlir.register_lowering(marker_p, lambda _, *values, **__: values)
+ad.primitive_jvps[marker_p] = _jvp
+ad.primitive_transposes[marker_p] = lambda cotangents, *_, **__: cotangents
+batching.fancy_primitive_batchers[marker_p] = _batch

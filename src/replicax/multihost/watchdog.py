@@ -1,0 +1,261 @@
+"""Works out from the hosts' reports who waits for whom, and when that can never end.
+
+It has no clock, socket or thread of its own: the hub feeds it and acts on what it finds.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from replicax.cluster.roles import join_names
+from replicax.multihost.timeouts import NOTICE_SECONDS, Timeouts
+
+PROGRAMS = "programs"
+EXIT = "exit"
+FINISHED = "has finished its script"
+TRACE_CHECKSUM = ", traced as "
+
+# A background thread may yet supply what a wait lacks, so a deadlock must last this long.
+_DEADLOCK_SECONDS = 5.0
+_SHOWN_CHARACTERS = 600
+
+Round = tuple[str, int]
+
+
+class Wait(NamedTuple):
+    """A round that a host is blocked on, what it is doing, and the program that was expected."""
+
+    topic: str
+    number: int
+    doing: str
+    expected: str | None = None
+
+    @property
+    def round(self) -> Round:
+        return self.topic, self.number
+
+
+class Status(NamedTuple):
+    """What a host last said about itself."""
+
+    programs: int = 0
+    last_program: str = "starting"
+    compiling: bool = False
+    running: bool = False  # Its devices have not finished a program.
+    where: str = "start-up"
+    wait: Wait | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """Something to say. `culprits` are the hosts that caused a fatal one."""
+
+    text: str
+    fatal: bool = False
+    culprits: Sequence[int] = ()
+
+
+@dataclasses.dataclass
+class _Stall:
+    mark: object
+    since: float
+    next_notice: float
+
+
+class Watchdog:
+    """Watches the hosts `names`."""
+
+    def __init__(self, names: Sequence[str], timeouts: Timeouts, now: float) -> None:
+        self._names, self._timeouts = names, timeouts
+        self._statuses = [Status()] * len(names)
+        self._heard = [now] * len(names)
+        self._called_silent: set[int] = set()
+        self._stalls: dict[int, _Stall] = {}
+        self._deadlocked_since: dict[Round, float] = {}
+        self._running = _Stall(None, now, min(NOTICE_SECONDS, timeouts.stuck / 2))
+
+    def hear(self, host: int, status: Status, now: float) -> None:
+        self._statuses[host], self._heard[host] = status, now
+        self._called_silent.discard(host)
+
+    def inspect(self, open_rounds: Mapping[Round, Mapping[int, Any]], now: float) -> list[Finding]:
+        """`open_rounds` has, for each incomplete round, the hosts that have joined it."""
+        waits = {
+            host: status.wait
+            for host, status in enumerate(self._statuses)
+            if status.wait and status.wait.round in open_rounds
+        }
+        findings = (
+            self._divergence(waits, open_rounds, now),
+            self._silence(now),
+            self._stall(waits, open_rounds, now),
+            self._endless_program(now),
+        )
+        return [finding for finding in findings if finding]
+
+    def _divergence(
+        self, waits: dict[int, Wait], open_rounds: Mapping[Round, Mapping[int, Any]], now: float
+    ) -> Finding | None:
+        """A round that some host has gone past, or will never reach because it waits in another."""
+        earlier, self._deadlocked_since = self._deadlocked_since, {}
+        for key, waiter in {wait.round: host for host, wait in waits.items()}.items():
+            wait, programs = waits[waiter], self._statuses[waiter].programs
+            absent = [host for host in range(len(self._names)) if host not in open_rounds[key]]
+            past = [host for host in absent if self._statuses[host].programs > programs]
+            if not past and len(waits) < len(self._names):
+                continue
+            self._deadlocked_since[key] = earlier.get(key, now)
+            joined = {waits[host].topic for host in absent if host in waits} | {wait.topic}
+            certain = joined <= {PROGRAMS, EXIT} and (bool(past) or len(joined) > 1)
+            if certain or now - self._deadlocked_since[key] >= _DEADLOCK_SECONDS:
+                doing = {host: f"is at {s.where}" for host, s in enumerate(self._statuses)}
+                doing |= {host: other.doing for host, other in waits.items()}
+                for host in past:
+                    doing[host] = wait.expected or self._statuses[host].last_program
+                finished = [host for host, text in doing.items() if text == FINISHED]
+                return Finding(describe_mismatch(self._names, doing), True, finished)
+        return None
+
+    def _silence(self, now: float) -> Finding | None:
+        """Only names the host. JAX's heartbeat ends the job, as a held GIL cannot starve it."""
+        limit = self._timeouts.silence
+        silent = {host for host, heard in enumerate(self._heard) if now - heard > limit}
+        silent -= self._called_silent | {h for h, s in enumerate(self._statuses) if s.compiling}
+        if not silent:
+            return None
+        self._called_silent |= silent
+        return Finding(describe_silence(self._list(sorted(silent)), self._timeouts))
+
+    def _stall(
+        self, waits: dict[int, Wait], open_rounds: Mapping[Round, Mapping[int, Any]], now: float
+    ) -> Finding | None:
+        """Hosts that others wait for, that wait for nobody, and that make no progress."""
+        least = min(status.programs for status in self._statuses)
+        ahead = {host for host, status in enumerate(self._statuses) if status.programs > least}
+        waiting = sorted(ahead | waits.keys())
+        rounds = {wait.round for wait in waits.values()}
+        earlier, self._stalls = self._stalls, {}
+        for host, status in enumerate(self._statuses):
+            awaited = ahead or any(host not in open_rounds[key] for key in rounds)
+            if awaited and host not in waiting and not status.compiling:
+                mark = (status.programs, sorted(rounds) if not ahead else None)
+                stall = earlier.get(host)
+                if stall is None or stall.mark != mark:
+                    stall = _Stall(mark, now, min(NOTICE_SECONDS, self._timeouts.stuck / 2))
+                self._stalls[host] = stall
+        if not self._stalls:
+            return None
+        longest = min(self._stalls.values(), key=lambda stall: stall.since)
+        seconds = now - longest.since
+        # A host that has finished can wait for ever for one that still works, say on an export.
+        patient = all(host in waits and waits[host].doing == FINISHED for host in waiting)
+        fatal = seconds >= self._timeouts.stuck and not patient
+        if not fatal and seconds < longest.next_notice:
+            return None
+        longest.next_notice *= 2
+        text = self._describe_stall(waiting, waits, seconds)
+        return Finding(
+            text + self._describe_limit(fatal) * (not patient), fatal, list(self._stalls)
+        )
+
+    def _endless_program(self, now: float) -> Finding | None:
+        """All hosts have started the same programs, and the devices do not finish them."""
+        counts, stall = {status.programs for status in self._statuses}, self._running
+        running = [host for host, status in enumerate(self._statuses) if status.running]
+        is_stalled = running and len(counts) == 1 and not any(s.compiling for s in self._statuses)
+        if not is_stalled or stall.mark != counts:
+            stall.mark, stall.since = counts, now
+        seconds = now - stall.since
+        fatal = seconds >= self._timeouts.stuck
+        if not fatal and seconds < stall.next_notice:
+            return None
+        stall.next_notice *= 2  # For good, so that a job of long steps is told only once.
+        places = {host: f"is at {status.where}" for host, status in enumerate(self._statuses)}
+        text = (
+            f"The devices of {self._list(running)} have been waiting or working for {seconds:.0f} "
+            f"s, on this call or one before it: {_excerpt(self._statuses[0].last_program, 0)}\n"
+            f"{tabulate(self._names, places)}"
+        )
+        return Finding(text + self._describe_limit(fatal), fatal)
+
+    def _describe_limit(self, is_reached: bool) -> str:
+        return (
+            f"\nThe job {'has reached' if is_reached else 'ends at'} its limit of "
+            f"{self._timeouts.stuck:g} s, which stuck_timeout= or REPLICAX_STUCK_TIMEOUT sets. "
+            f"{_ALL_HOSTS}"
+        )
+
+    def _describe_stall(self, waiting: list[int], waits: dict[int, Wait], seconds: float) -> str:
+        doing = {
+            host: waits[host].doing if host in waits else self._statuses[host].last_program
+            for host in waiting
+        }
+        doing |= {host: f"is at {self._statuses[host].where}" for host in self._stalls}
+        verb = "is" if len(waiting) == 1 else "are"
+        return (
+            f"{self._list(waiting)} {verb} waiting for {self._list(list(self._stalls))}, for "
+            f"{seconds:.0f} s now:\n{tabulate(self._names, doing)}"
+        )
+
+    def _list(self, hosts: Sequence[int]) -> str:
+        return join_names([self._names[host] for host in hosts])
+
+
+_ALL_HOSTS = (
+    "All hosts must make the same calls in the same order, with the same structures and shapes: "
+    "run, reduce, gather, making a Variable, and reading a sharded or sync-on-read one. Read on "
+    "every host, and let only the chief print or write."
+)
+_SAME_TRACE = (
+    "The step does not do the same on every host. Look in it for a branch, a `jax.debug.print` or "
+    "a closed-over value that depends on the host, and for a loop over a set. Make each host's own "
+    "values with `strategy.distribute_values_from_function`, and pass them in `args`."
+)
+
+
+def describe_mismatch(names: Sequence[str], doing: Mapping[int, str]) -> str:
+    """The error for hosts that went different ways, with each one's version."""
+    only_traces_differ = len({text.partition(TRACE_CHECKSUM)[0] for text in doing.values()}) == 1
+    return (
+        "The hosts disagree on what to do next, and would be waiting for each other for ever:\n"
+        f"{tabulate(names, doing)}\n{_SAME_TRACE if only_traces_differ else _ALL_HOSTS}"
+    )
+
+
+def describe_silence(hosts: str, timeouts: Timeouts) -> str:
+    """The warning for hosts that have stopped reporting."""
+    return (
+        f"No sign of life from {hosts} for {timeouts.silence:.0f} s. If it is frozen or cut off, "
+        f"the job ends within {timeouts.heartbeat:g} s."
+    )
+
+
+def describe_arguments(names: Sequence[str], program: str, given: Mapping[int, str]) -> str:
+    """The error for plain arguments that differ between hosts."""
+    return (
+        f"The hosts passed different plain arguments to {_excerpt(program, 0)}, so their copies of "
+        f"mirrored values would drift apart:\n{tabulate(names, given)}\nPass the same on every "
+        "host, or make each host's own value with `strategy.distribute_values_from_function`."
+    )
+
+
+def tabulate(names: Sequence[str], versions: Mapping[int, str], most: int = 8) -> str:
+    """A line for each version with the hosts that hold it. Long ones show where they differ."""
+    holders: dict[str, list[str]] = {}
+    for host in sorted(versions):
+        holders.setdefault(versions[host], []).append(names[host])
+    common = len(os.path.commonprefix(list(holders)))  # noqa: RUF071
+    lines = [f"  {join_names(hosts)}: {_excerpt(text, common)}" for text, hosts in holders.items()]
+    return "\n".join(lines[:most] + [f"  and {len(lines) - most} more"] * (len(lines) > most))
+
+
+def _excerpt(text: str, difference: int) -> str:
+    if len(text) <= _SHOWN_CHARACTERS:
+        return text
+    head = _SHOWN_CHARACTERS // 4
+    start = max(difference - head, head)
+    end = start + _SHOWN_CHARACTERS - head
+    return text[:head] + " ... " * (start > head) + text[start:end] + " ..." * (end < len(text))

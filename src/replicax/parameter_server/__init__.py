@@ -1,0 +1,1 @@
+"""Parameter servers and the cluster coordinator. Only `engine` imports Dask."""

@@ -1,0 +1,175 @@
+"""`local_cluster`: worker and `ps` processes on this machine."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import os
+import queue
+import signal
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+
+from replicax.cluster.address import LOOPBACK, free_addresses, listen, parse_address
+from replicax.cluster.resolvers import SimpleClusterResolver
+from replicax.cluster.spec import ClusterSpec
+from replicax.cluster.tf_config import format_tf_config
+from replicax.core.counts import require_count
+from replicax.launcher import processes
+from replicax.launcher.local_job import local_tasks
+from replicax.parameter_server.environment import python_path
+from replicax.parameter_server.roster import Roster
+
+_START_SECONDS = 180
+
+
+def local_cluster(
+    workers: int = 2, ps: int = 1, *, ports: Sequence[int] | None = None
+) -> LocalCluster:
+    """Starts `workers` worker and `ps` server processes on 127.0.0.1, and returns their resolver.
+
+    Leaving its `with` block, or its `close()`, ends the processes and frees their ports. `ports`
+    gives the workers' ports and then the servers'; by default they are free ones.
+
+    >>> with rx.local_cluster(workers=1, ps=1) as resolver:
+    ...     resolver.cluster_spec().jobs
+    ['worker', 'ps']
+    """
+    from replicax.parameter_server import engine  # noqa: F401  Says how to install Dask, before any process starts.
+
+    require_count("workers", workers)
+    require_count("ps", ps)
+    if ports is not None:
+        if len(ports) != workers + ps:
+            raise ValueError(
+                f"{workers} workers and {ps} servers need {workers + ps} ports, but got {ports}."
+            )
+        for port in ports:
+            listen(parse_address(f"{LOOPBACK}:{port}")).close()  # Raises if it is taken.
+        return LocalCluster([f"{LOOPBACK}:{port}" for port in ports], workers)
+    # Another program may take a free port before its task does.
+    with contextlib.suppress(_TaskExitedError):
+        return LocalCluster(free_addresses(workers + ps), workers)
+    return LocalCluster(free_addresses(workers + ps), workers)
+
+
+class LocalCluster(SimpleClusterResolver):
+    """The resolver of a running local cluster. `kill` and `restart` are for trying out faults."""
+
+    def __init__(self, addresses: list[str], workers: int) -> None:
+        jobs = {"worker": addresses[:workers], "ps": addresses[workers:]}
+        super().__init__(ClusterSpec(jobs))
+        path = os.pathsep.join(python_path())
+        self._tasks = {}
+        for task in local_tasks((), workers, ps=len(jobs["ps"])):
+            if task.job in jobs:
+                config = format_tf_config(jobs, task.job, task.index)
+                env = {**task.env, "TF_CONFIG": config, "PYTHONPATH": path}
+                self._tasks[task.job, task.index] = dataclasses.replace(task, env=env)
+        self._keeper = _Keeper()
+        self._end_processes = weakref.finalize(self, self._keeper.stop)
+        try:
+            for task in self._tasks.values():
+                self._keeper.start(task)
+            for task in self._tasks.values():
+                self._wait_until_listening(task)
+        except BaseException:
+            self.close()
+            raise
+
+    def pid(self, job_name: str, task_index: int) -> int | None:
+        """The id of a task's process, or `None` if it is not running."""
+        return self._keeper.pids.get(self._task(job_name, task_index).name)
+
+    def kill(self, job_name: str, task_index: int) -> None:
+        """Ends a task with SIGKILL, as the loss of its machine would."""
+        if pid := self.pid(job_name, task_index):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+            while self.pid(job_name, task_index) == pid:
+                time.sleep(0.005)
+
+    def restart(self, job_name: str, task_index: int) -> None:
+        """Kills a task if it is running, starts it at the same address and waits for it."""
+        if not self._end_processes.alive:
+            raise RuntimeError("This cluster is closed. Start another with `rx.local_cluster`.")
+        self.kill(job_name, task_index)
+        self._keeper.start(self._task(job_name, task_index))
+        self._wait_until_listening(self._task(job_name, task_index))
+
+    def close(self) -> None:
+        """Ends the processes, and this process's connections to them."""
+        from replicax.parameter_server.engine.session import close_sessions
+
+        try:
+            close_sessions(Roster.of(self.cluster_spec()))
+        finally:
+            self._end_processes()
+
+    def __enter__(self) -> LocalCluster:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[type, tuple[ClusterSpec]]:
+        return SimpleClusterResolver, (self.cluster_spec(),)
+
+    def _task(self, job_name: str, task_index: int) -> processes.Task:
+        self.cluster_spec().task_address(job_name, task_index)
+        return self._tasks[job_name, int(task_index)]
+
+    def _wait_until_listening(self, task: processes.Task) -> None:
+        address = parse_address(self.cluster_spec().task_address(task.job, task.index))
+        deadline = time.monotonic() + _START_SECONDS
+        while task.name in self._keeper.pids:
+            with contextlib.suppress(OSError), socket.create_connection(address, 1):
+                return
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"{task.name} did not start in {_START_SECONDS} s.")
+            time.sleep(0.05)
+        raise _TaskExitedError(f"{task.name} exited while it started. Its output is above.")
+
+
+class _TaskExitedError(RuntimeError):
+    pass
+
+
+class _Keeper:
+    """A thread that relays output. It starts the processes too, which Linux ends along with it."""
+
+    def __init__(self) -> None:
+        self.pids: dict[str, int] = {}
+        self._requests: queue.SimpleQueue[tuple[processes.Task, concurrent.futures.Future[None]]]
+        self._requests = queue.SimpleQueue()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="replicax cluster", daemon=True)
+        self._thread.start()
+
+    def start(self, task: processes.Task) -> None:
+        started: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._requests.put((task, started))
+        started.result()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def _run(self) -> None:
+        with processes.ProcessGroup() as group:
+            while not self._stopping.is_set():
+                while not self._requests.empty():
+                    task, started = self._requests.get()
+                    try:
+                        self.pids[task.name] = group.start(task)
+                        started.set_result(None)
+                    except OSError as error:
+                        started.set_exception(error)
+                for ended in group.poll():
+                    del self.pids[ended.task.name]
+        self.pids.clear()

@@ -1,0 +1,183 @@
+"""`ParameterServerStrategy`: Variables on `ps` tasks, and steps on whichever worker is free."""
+
+from __future__ import annotations
+
+import numbers
+import weakref
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Self
+
+import jax
+
+from replicax.cluster.resolvers import SimpleClusterResolver
+from replicax.cluster.spec import ClusterSpec
+from replicax.core.mesh import ReplicaMesh
+from replicax.inputs.dataset import DistributedDataset
+from replicax.inputs.options import InputContext, InputOptions
+from replicax.parameter_server.errors import CannotShipError
+from replicax.parameter_server.per_worker import Recipe
+from replicax.parameter_server.roster import Roster, Task
+from replicax.parameter_server.servers import Servers
+from replicax.parameter_server.shipping import Parcel, Shippable, Shipper
+from replicax.parameter_server.variables.channel import Channel
+from replicax.parameter_server.variables.remote_arrays import Placer
+from replicax.parameter_server.variables.variable import ServerVariable
+from replicax.parameter_server.views import strategy_html
+from replicax.parameter_server.worker_context import current_worker
+from replicax.strategies.base import Strategy
+from replicax.variables.partitioners import require_partitioner
+
+if TYPE_CHECKING:
+    from replicax.parameter_server.engine.session import Session
+
+
+class ParameterServerStrategy(Strategy, Shippable):
+    """Asynchronous training: workers pull Variables from servers, and push their updates.
+
+    Make it on the coordinator, and run steps with a `ClusterCoordinator`. Each worker is one
+    replica, on its first device, and waits for no other. The Variables last until `close`, the end
+    of a `with` block, or the end of the process.
+
+    Args:
+        cluster_resolver: Lists the `worker` and `ps` tasks, and perhaps this process as `chief`.
+        variable_partitioner: Splits each array over the servers, unless its Variable has its own.
+        timeout: Within this many seconds, a lost server or the lack of any worker raises.
+        security: The paths `ca_file`, `cert` and `key` for mutual TLS, as for a `Server`.
+        insecure: Allows addresses other than loopback without TLS.
+
+    >>> with rx.local_cluster(workers=1, ps=1) as resolver:
+    ...     strategy = rx.ParameterServerStrategy(resolver)
+    ...     with strategy.scope():
+    ...         count = rx.Variable(0)
+    ...     coordinator = rx.ClusterCoordinator(strategy)
+    ...     for _ in range(3):
+    ...         _ = coordinator.schedule(strategy.run, args=(lambda: count.assign_add(2),))
+    ...     coordinator.join()
+    ...     print(int(count))
+    6
+    """
+
+    _variable_class = ServerVariable
+    _has_copy_per_replica = False
+    _session: Session | None = None  # None on a worker.
+    _roster: Roster
+    _channel: Channel
+    _parcel: Parcel
+
+    def __init__(
+        self,
+        cluster_resolver: Any,
+        variable_partitioner: Any = None,
+        *,
+        timeout: float = 30.0,
+        security: Any = None,
+        insecure: bool = False,
+    ) -> None:
+        from replicax.parameter_server.engine.security import resolve_access
+        from replicax.parameter_server.engine.session import Session
+
+        roster = _checked_roster(cluster_resolver)
+        require_partitioner(variable_partitioner, "variable_partitioner")
+        if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not timeout > 0:
+            raise ValueError(f"timeout must be a positive number of seconds, but is {timeout!r}.")
+        access = resolve_access(roster, security, insecure, ["client"])
+        super().__init__(
+            ReplicaMesh.over(jax.local_devices()[:1]),
+            variable_partitioner=variable_partitioner,
+            cluster_resolver=cluster_resolver,
+        )
+        self._roster = roster
+        self._session = session = Session(roster, access, float(timeout))
+        self._channel = Channel(session.servers, self._replicas)
+        self._placer = Placer(len(roster.servers))
+        self._parcel = session.shipper.wrap(session.shipper.pickle(Recipe(_of_this_worker)))
+        weakref.finalize(self, session.close, wait=False).atexit = False
+
+    @classmethod
+    def _on_worker(cls, roster: Roster, task: Task, servers: Servers) -> Self:
+        """What the coordinator's strategy stands for in the calls that a worker runs."""
+        jobs: dict[str, dict[int, str]] = {}
+        for (job, index), address in roster.addresses.items():
+            jobs.setdefault(job, {})[index] = str(address)
+        resolver = SimpleClusterResolver(ClusterSpec(jobs), task_type=task.job, task_id=task.number)
+        self = object.__new__(cls)
+        replicas = ReplicaMesh.over(jax.local_devices()[:1])
+        Strategy.__init__(self, replicas, cluster_resolver=resolver)
+        self._roster, self._channel = roster, Channel(servers, replicas)
+        self._first_key_stream = roster.workers.index(task)
+        return self
+
+    @property
+    def _is_chief(self) -> bool:
+        return self._session is not None
+
+    def distribute_datasets_from_function(
+        self,
+        dataset_fn: Callable[[InputContext], Iterable[Any]],
+        options: InputOptions | None = None,
+    ) -> DistributedDataset:
+        """Inside a per-worker dataset function, the context has one pipeline for each worker."""
+        if self._session is not None or not callable(dataset_fn):
+            return super().distribute_datasets_from_function(dataset_fn, options)
+        context = current_worker().input_context()
+        return super().distribute_datasets_from_function(lambda _: dataset_fn(context), options)
+
+    experimental_distribute_datasets_from_function = distribute_datasets_from_function
+
+    def close(self) -> None:
+        """Cancels what is queued and frees the Variables. The tasks stay, for the next strategy."""
+        self._require_coordinator("A call of `close`").close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _require_coordinator(self, what: str) -> Session:
+        if self._session is None:
+            raise RuntimeError(
+                f"{what} must be made on the coordinator, not in a scheduled function. For state "
+                "of a worker's own, use `coordinator.create_per_worker_values(fn)`."
+            )
+        return self._session
+
+    def _require_own(self, shipper: Shipper, what: str) -> None:
+        if self._session is None or self._session.shipper is not shipper:
+            raise CannotShipError(
+                f"{what} belongs to another ParameterServerStrategy than this coordinator's. Make "
+                "the Variables in the scope of `coordinator.strategy`."
+            )
+
+    def _parcel_for(self, shipper: Shipper) -> Parcel:
+        self._require_own(shipper, "The strategy that the function uses")
+        return self._parcel
+
+    def __repr__(self) -> str:
+        workers, servers = len(self._roster.workers), len(self._roster.servers)
+        return f"ParameterServerStrategy(workers={workers}, ps={servers})"
+
+    def _repr_html_(self) -> str:
+        variables: list[Any] = list(self._variables.values())
+        return strategy_html(self._roster, (x for v in variables for x in v._remote.leaves))
+
+
+def _checked_roster(resolver: Any) -> Roster:
+    if not hasattr(resolver, "cluster_spec"):
+        raise TypeError(
+            f"ParameterServerStrategy takes a cluster resolver, but got {resolver!r:.80}. Pass "
+            "`rx.TFConfigClusterResolver()`, `rx.SimpleClusterResolver(rx.ClusterSpec(jobs))` or "
+            "`rx.local_cluster()`."
+        )
+    roster = Roster.of(resolver.cluster_spec())
+    roster.require_both_jobs()
+    if (job := getattr(resolver, "task_type", None)) in ("worker", "ps"):
+        raise ValueError(
+            f"This process is a {job!r} task, but the strategy is made only on the coordinator. "
+            "On workers and servers, run `replicax server` or `rx.Server(...).join()` instead."
+        )
+    return roster
+
+
+def _of_this_worker() -> ParameterServerStrategy:
+    return current_worker().runner.strategy

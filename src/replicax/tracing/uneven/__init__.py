@@ -1,0 +1,1 @@
+"""Runs one step on replicas whose batches have different shapes."""
