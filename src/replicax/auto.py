@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from replicax.cluster import hardware
-from replicax.cluster.roles import read_roster
+from replicax.cluster.roles import training_hosts
 from replicax.cluster.slurm import SlurmClusterResolver
 from replicax.cluster.tf_config import EVALUATOR
 from replicax.multihost import startup
@@ -25,6 +25,12 @@ def auto_strategy(*, variable_partitioner: Partitioner | None = None) -> Strateg
 
     Call it before any other use of JAX. The `replicax` logger says why, at level INFO.
 
+    Args:
+        variable_partitioner: Shards each Variable that has no partitioner of its own.
+
+    Returns:
+        A new strategy. On several hosts it has waited for the others.
+
     >>> type(rx.auto_strategy()).__name__
     'MirroredStrategy'
     """
@@ -37,7 +43,7 @@ def auto_strategy(*, variable_partitioner: Partitioner | None = None) -> Strateg
     return cls(**options)
 
 
-def choose_strategy() -> tuple[Any, dict[str, Any], str]:
+def choose_strategy() -> tuple[type[Strategy], dict[str, Any], str]:
     """A strategy's class, its arguments and the reason. It waits for no other host."""
     resolver = startup.default_resolver()
     cluster, evaluates = resolver.cluster_spec(), resolver.task_type == EVALUATOR
@@ -46,13 +52,13 @@ def choose_strategy() -> tuple[Any, dict[str, Any], str]:
         from replicax.parameter_server.strategy import ParameterServerStrategy
 
         return ParameterServerStrategy, options, "TF_CONFIG lists parameter servers"
-    roster = read_roster(resolver)
+    members = training_hosts(resolver)
     if hardware.uses_tpu():
-        listed = {"tpu_cluster_resolver": resolver} if roster else {}
+        listed = {"tpu_cluster_resolver": resolver} if members else {}
         return TPUStrategy, listed, "this machine has TPU chips"
-    if roster:
+    if members:
         source = "the Slurm step" if isinstance(resolver, SlurmClusterResolver) else "TF_CONFIG"
-        return MultiWorkerMirroredStrategy, options, f"{source} has {len(roster.names)} tasks"
+        return MultiWorkerMirroredStrategy, options, f"{source} has {len(members.names)} tasks"
     if evaluates:
         return MultiWorkerMirroredStrategy, options, "this task is an evaluator, which works alone"
     if jax.distributed.is_initialized():

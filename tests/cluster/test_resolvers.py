@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import replicax as rx
-from replicax.cluster.roles import read_roster
+from replicax.cluster.roles import training_hosts
 from replicax.multihost.timeouts import Timeouts
 
 CLEAN = '{"cluster": {"worker": ["a:1", "b:2"]}, "task": {"type": "worker", "index": 1}}'
@@ -18,10 +18,10 @@ def simple(jobs, **options):
     return rx.SimpleClusterResolver(rx.ClusterSpec(jobs), **options)
 
 
-def roster(jobs, task_type, index):
+def members(jobs, task_type, index):
     task = {"type": task_type, "index": index}
     os.environ["TF_CONFIG"] = json.dumps({"cluster": jobs, "task": task, "environment": "cloud"})
-    return read_roster(rx.TFConfigClusterResolver())
+    return training_hosts(rx.TFConfigClusterResolver())
 
 
 def test_union_merges_sparse_jobs_by_index():
@@ -93,21 +93,24 @@ def test_tf_config_is_read_on_every_use():
 
 def test_roles():
     workers = {"worker": ["a:1", "b:1"]}
-    with_master = roster(workers | {"master": ["m:1"]}, "worker", 1)
+    with_master = members(workers | {"master": ["m:1"]}, "worker", 1)
     assert (with_master.names, with_master.index) == (("master 0", "worker 0", "worker 1"), 2)
-    assert roster(workers, "worker", 0).index == 0
-    assert roster(workers | {"evaluator": ["e:1"]}, "worker", 0).names == ("worker 0", "worker 1")
-    assert roster(workers | {"evaluator": ["e:1"]}, "evaluator", 0) is None
-    assert roster(workers, "evaluator", 0) is None
-    assert roster({"worker": {"10": "k:1", "2": "c:1"}}, "worker", "10").index == 1
+    assert members(workers, "worker", 0).index == 0
+    assert members(workers | {"evaluator": ["e:1"]}, "worker", 0).names == (
+        "worker 0",
+        "worker 1",
+    )
+    assert members(workers | {"evaluator": ["e:1"]}, "evaluator", 0) is None
+    assert members(workers, "evaluator", 0) is None
+    assert members({"worker": {"10": "k:1", "2": "c:1"}}, "worker", "10").index == 1
     with pytest.raises(ValueError, match="chief 0 and master 0"):
-        roster(workers | {"master": ["m:1"], "chief": ["c:1"]}, "worker", 0)
+        members(workers | {"master": ["m:1"], "chief": ["c:1"]}, "worker", 0)
     with pytest.raises(ValueError, match="ParameterServerStrategy"):
-        roster(workers | {"ps": ["p:1"]}, "worker", 0)
+        members(workers | {"ps": ["p:1"]}, "worker", 0)
     with pytest.raises(ValueError, match="which one this process is"):
-        roster(workers, "worker", None)
+        members(workers, "worker", None)
     with pytest.raises(ValueError, match="would train alone"):
-        roster({}, "worker", 1)
+        members({}, "worker", 1)
 
 
 def test_tpu_hosts_from_kubernetes():

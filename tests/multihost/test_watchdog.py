@@ -1,7 +1,15 @@
 """The watchdog's reasoning, on a clock that the tests turn."""
 
 from replicax.multihost.timeouts import Timeouts
-from replicax.multihost.watchdog import EXIT, FINISHED, PROGRAMS, Status, Wait, Watchdog, tabulate
+from replicax.multihost.watchdog import (
+    EXIT,
+    FINISHED,
+    PROGRAMS,
+    HostStatus,
+    Wait,
+    Watchdog,
+    tabulate,
+)
 
 NAMES = ["chief 0", "worker 0", "worker 1"]
 
@@ -23,16 +31,20 @@ def watch(statuses_at, seconds, stuck=100):
 
 
 def test_a_host_that_lags_but_moves_is_not_stuck():
-    assert watch(lambda now: [Status(now + 9), Status(now + 9), Status(now // 10)], 500) == []
+    assert (
+        watch(lambda now: [HostStatus(now + 9), HostStatus(now + 9), HostStatus(now // 10)], 500)
+        == []
+    )
 
 
 def test_hosts_that_all_pause_are_not_stuck():
-    assert watch(lambda now: [Status(5)] * 3, 500) == []
+    assert watch(lambda now: [HostStatus(5)] * 3, 500) == []
 
 
 def test_a_stuck_host_is_named_early_and_ends_the_job_late():
     found = watch(
-        lambda now: [Status(6, "step"), Status(6, "step"), Status(5, where="a.py:3")], 500
+        lambda now: [HostStatus(6, "step"), HostStatus(6, "step"), HostStatus(5, where="a.py:3")],
+        500,
     )
     assert [(now, f.fatal) for now, f in found] == [
         (20, False),
@@ -45,34 +57,41 @@ def test_a_stuck_host_is_named_early_and_ends_the_job_late():
 
 
 def test_compiling_does_not_count():
-    found = watch(lambda now: [Status(6), Status(6), Status(5, compiling=now < 300)], 500)
+    found = watch(
+        lambda now: [HostStatus(6), HostStatus(6), HostStatus(5, compiling=now < 300)], 500
+    )
     assert [now for now, _ in found] == [320, 340, 380, 400]
 
 
 def test_finished_hosts_wait_for_one_that_still_works():
-    done = Status(5, wait=Wait(EXIT, 0, FINISHED))
-    found = watch(lambda now: [Status(5), done, done], 500)
+    done = HostStatus(5, wait=Wait(EXIT, 0, FINISHED))
+    found = watch(lambda now: [HostStatus(5), done, done], 500)
     assert found
     assert not any(finding.fatal for _, finding in found)
 
 
 def test_leaving_the_common_path_fails_at_once():
-    reads = Status(5, wait=Wait(PROGRAMS, 5, "reads total", expected="runs step"))
-    ((now, finding),) = watch(lambda now: [reads, Status(9, "reduces"), Status(6, "runs step")], 9)
+    reads = HostStatus(5, wait=Wait(PROGRAMS, 5, "reads total", expected="runs step"))
+    ((now, finding),) = watch(
+        lambda now: [reads, HostStatus(9, "reduces"), HostStatus(6, "runs step")], 9
+    )
     assert (now, finding.fatal) == (0, True)
     assert "chief 0: reads total\n  worker 0 and worker 1: runs step" in finding.text
 
 
 def test_waiting_for_different_things_is_a_deadlock_if_it_lasts():
-    a, b = Status(5, wait=Wait("a", 0, "waits for a")), Status(5, wait=Wait("b", 0, "waits for b"))
-    assert watch(lambda now: [a, a, b] if now < 3 else [Status(5)] * 3, 50) == []
+    a, b = (
+        HostStatus(5, wait=Wait("a", 0, "waits for a")),
+        HostStatus(5, wait=Wait("b", 0, "waits for b")),
+    )
+    assert watch(lambda now: [a, a, b] if now < 3 else [HostStatus(5)] * 3, 50) == []
     ((_, finding),) = watch(lambda now: [a, a, b], 50)
     assert finding.fatal
     assert "worker 1: waits for b" in finding.text
 
 
 def test_a_silent_host_is_named_once():
-    ((_, finding),) = watch(lambda now: [Status(), None, Status()], 50)
+    ((_, finding),) = watch(lambda now: [HostStatus(), None, HostStatus()], 50)
     assert "No sign of life from worker 0" in finding.text
 
 
@@ -83,7 +102,7 @@ def test_long_versions_show_where_they_differ():
 
 
 def test_a_program_that_never_ends_is_reported_and_ends_the_job():
-    found = watch(lambda now: [Status(5, "run step", running=True)] * 3, 500)
+    found = watch(lambda now: [HostStatus(5, "run step", running=True)] * 3, 500)
     assert [(now, f.fatal) for now, f in found] == [
         (20, False),
         (40, False),
@@ -94,5 +113,5 @@ def test_a_program_that_never_ends_is_reported_and_ends_the_job():
 
 
 def test_a_job_of_long_steps_is_told_once():
-    found = watch(lambda now: [Status(now // 30, running=True)] * 3, 500)
+    found = watch(lambda now: [HostStatus(now // 30, running=True)] * 3, 500)
     assert [finding.fatal for _, finding in found] == [False]

@@ -5,7 +5,6 @@ import collections
 import os
 import platform
 import time
-from typing import Any
 
 import jax
 
@@ -45,7 +44,7 @@ def _show(label: str, text: str) -> None:
     print(f"{label + ':':<12}{text}", flush=True)
 
 
-def _describe_cluster(resolver: Any) -> str:
+def _describe_cluster(resolver: rx.ClusterResolver) -> str:
     cluster = resolver.cluster_spec()
     jobs = [
         f"{job} at {join_names(list(filter(None, cluster.job_tasks(job))))}"
@@ -77,7 +76,7 @@ def _unused_accelerators() -> str | None:
     return None
 
 
-def _check_all_reduce(strategy: Any) -> str:
+def _check_all_reduce(strategy: rx.Strategy) -> str:
     count, started = strategy.num_replicas_in_sync, time.perf_counter()
     numbers = strategy.distribute_values_from_function(lambda c: c.replica_id_in_sync_group + 1)
     sums = strategy.run(

@@ -1,7 +1,5 @@
 """`replicax launch`: a script as several processes on this machine."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys

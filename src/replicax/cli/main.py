@@ -1,7 +1,5 @@
 """Finds the subcommand's module, which has `add_arguments(parser)` and `run(args) -> int`."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import sys

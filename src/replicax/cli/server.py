@@ -1,7 +1,5 @@
 """`replicax server`: the worker or ps task that `TF_CONFIG` names."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import ctypes

@@ -1,7 +1,5 @@
 """TensorFlow's `ClusterDef` protobuf message, built without TensorFlow."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

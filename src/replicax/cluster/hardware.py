@@ -1,7 +1,5 @@
 """Which accelerators this machine has, found without starting JAX or using the network."""
 
-from __future__ import annotations
-
 import glob
 import importlib.util
 import os

@@ -1,7 +1,5 @@
 """Resolvers say what the cluster is and which of its tasks this process is."""
 
-from __future__ import annotations
-
 import abc
 import collections
 from collections.abc import Callable, Mapping
@@ -9,29 +7,26 @@ from typing import Any
 
 import jax
 
-from replicax.cluster.spec import ClusterSpec, parse_task_index
+from replicax.cluster.spec import ClusterSpec, Tasks, parse_task_index
 
 
-class _Overridable:
-    def __init__(self, read: Callable[[Any], Any]) -> None:
+class Overridable:
+    """An attribute that is `read(instance)` on each use, unless it was set to other than None."""
+
+    def __init__(self, read: Callable[[Any], object]) -> None:
         self._read = read
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> object:
         if instance is None:
             return self
         assigned = vars(instance).get(self._name)
         return self._read(instance) if assigned is None else assigned
 
-    def __set__(self, instance: Any, value: Any) -> None:
+    def __set__(self, instance: object, value: object) -> None:
         vars(instance)[self._name] = value
-
-
-def overridable(read: Callable[[Any], Any]) -> Any:
-    """An attribute that is `read(self)` on each use, unless it was set to other than `None`."""
-    return _Overridable(read)
 
 
 class ClusterResolver(abc.ABC):
@@ -44,12 +39,18 @@ class ClusterResolver(abc.ABC):
 
     @abc.abstractmethod
     def cluster_spec(self) -> ClusterSpec:
-        """The cluster as it is now."""
+        """Returns the cluster as it is now."""
 
     def master(
         self, task_type: str | None = None, task_id: int | None = None, rpc_layer: str | None = None
     ) -> str:
-        """The address of a task, by default this one, after `rpc_layer://` where that is set."""
+        """Returns the address of a task, such as `"grpc://a:2222"`, or `""` if no task is known.
+
+        Args:
+            task_type: The task's job. By default this process's.
+            task_id: Its index in that job. By default this process's.
+            rpc_layer: A scheme to put before the address. By default the resolver's.
+        """
         task_type = self.task_type if task_type is None else task_type
         task_id = self.task_id if task_id is None else task_id
         if task_type is None or task_id is None:
@@ -57,11 +58,16 @@ class ClusterResolver(abc.ABC):
         return self._url(self.cluster_spec().task_address(task_type, task_id), rpc_layer)
 
     def num_accelerators(
-        self, task_type: str | None = None, task_id: int | None = None, config_proto: Any = None
+        self, task_type: str | None = None, task_id: int | None = None, config_proto: object = None
     ) -> dict[str, int]:
-        """This host's accelerators by kind, such as `{"GPU": 4}`.
+        """Returns this host's accelerators by kind, such as `{"GPU": 4}`.
 
         Where the resolver has to ask JAX, that starts JAX: build the strategy first.
+
+        Args:
+            task_type: Ignored, since the count is always this host's.
+            task_id: Ignored.
+            config_proto: Ignored.
         """
         kinds = (device.platform.upper() for device in jax.local_devices())
         return dict(collections.Counter(kind for kind in kinds if kind != "CPU"))
@@ -73,6 +79,15 @@ class ClusterResolver(abc.ABC):
 
 class SimpleClusterResolver(ClusterResolver):
     """A resolver that returns what it was given.
+
+    Args:
+        cluster_spec: The cluster.
+        master: What `master()` returns when it is given no task.
+        task_type: This process's job.
+        task_id: Its index in that job.
+        environment: A label, as in TensorFlow.
+        num_accelerators: What `num_accelerators()` returns.
+        rpc_layer: The scheme in `master()`.
 
     >>> spec = ClusterSpec({"worker": ["a:2222", "b:2222"]})
     >>> SimpleClusterResolver(spec, task_type="worker", task_id=1).master("worker", 0)
@@ -110,13 +125,12 @@ class SimpleClusterResolver(ClusterResolver):
     def master(
         self, task_type: str | None = None, task_id: int | None = None, rpc_layer: str | None = None
     ) -> str:
-        """The address of the given task, or else the `master` that the resolver was given."""
         if task_type is None or task_id is None:
             return self._url(self._master, rpc_layer)
         return super().master(task_type, task_id, rpc_layer)
 
     def num_accelerators(
-        self, task_type: str | None = None, task_id: int | None = None, config_proto: Any = None
+        self, task_type: str | None = None, task_id: int | None = None, config_proto: object = None
     ) -> dict[str, int]:
         return dict(self._num_accelerators)
 
@@ -126,6 +140,12 @@ class UnionResolver(ClusterResolver):
 
     Dense jobs of one name are appended. If any of them is sparse they are merged by index,
     and an index that two of them hold raises `ValueError`.
+
+    Args:
+        *resolvers: At least one resolver.
+        task_type: This process's job, in place of the first resolver's.
+        task_id: Its index in that job, likewise.
+        rpc_layer: The scheme in `master()`, likewise.
 
     >>> a = SimpleClusterResolver(ClusterSpec({"worker": ["a:2222"]}))
     >>> b = SimpleClusterResolver(ClusterSpec({"worker": ["b:2222"]}))
@@ -153,10 +173,10 @@ class UnionResolver(ClusterResolver):
         self.task_id = None if task_id is None else parse_task_index(task_id)
         self.rpc_layer = rpc_layer
 
-    task_type = overridable(lambda self: self._resolvers[0].task_type)
-    task_id = overridable(lambda self: self._resolvers[0].task_id)
-    rpc_layer = overridable(lambda self: self._resolvers[0].rpc_layer)
-    environment = overridable(lambda self: self._resolvers[0].environment)
+    task_type: Any = Overridable(lambda self: self._resolvers[0].task_type)
+    task_id: Any = Overridable(lambda self: self._resolvers[0].task_id)
+    rpc_layer: Any = Overridable(lambda self: self._resolvers[0].rpc_layer)
+    environment: Any = Overridable(lambda self: self._resolvers[0].environment)
 
     def cluster_spec(self) -> ClusterSpec:
         parts = collections.defaultdict(list)
@@ -168,20 +188,19 @@ class UnionResolver(ClusterResolver):
     def master(
         self, task_type: str | None = None, task_id: int | None = None, rpc_layer: str | None = None
     ) -> str:
-        """The address of the given task, or else the first resolver's master."""
         if task_type is None or task_id is None:
             return self._resolvers[0].master(rpc_layer=rpc_layer)
         return super().master(task_type, task_id, rpc_layer)
 
     def num_accelerators(
-        self, task_type: str | None = None, task_id: int | None = None, config_proto: Any = None
+        self, task_type: str | None = None, task_id: int | None = None, config_proto: object = None
     ) -> dict[str, int]:
         return self._resolvers[0].num_accelerators(task_type, task_id, config_proto)
 
 
-def _merge_tasks(job: str, parts: list[Any]) -> list[str] | dict[int, str]:
+def _merge_tasks(job: str, parts: list[Tasks]) -> Tasks:
     if all(isinstance(tasks, list) for tasks in parts if tasks):
-        return [address for tasks in parts for address in tasks]
+        return [address for tasks in parts if isinstance(tasks, list) for address in tasks]
     merged: dict[int, str] = {}
     for tasks in parts:
         for index, address in enumerate(tasks) if isinstance(tasks, list) else tasks.items():

@@ -1,7 +1,5 @@
 """Which tasks of a cluster train together, and in what order."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterable
 
@@ -14,7 +12,7 @@ _CHIEF_JOBS = ("chief", "master")
 
 
 @dataclasses.dataclass(frozen=True)
-class Roster:
+class HostList:
     """The processes of one synchronous job. The first is the chief; `index` is this one.
 
     In a job that JAX started, only the chief's address is known.
@@ -24,10 +22,13 @@ class Roster:
     addresses: tuple[Address, ...]
     index: int
 
-    def list_hosts(self, indices: Iterable[int]) -> str:
-        """Such as `worker 1 (b:2222) and worker 2 (c:2222)`."""
+    def describe(self, indices: Iterable[int]) -> str:
+        """Names hosts for a message, as in `worker 1 (b:2222) and worker 2 (c:2222)`."""
         places = dict(enumerate(f" ({address})" for address in self.addresses))
         return join_names([self.names[i] + places.get(i, "") for i in indices])
+
+    def __str__(self) -> str:
+        return f"{self.describe([self.index])} of {len(self.names)} processes"
 
 
 def join_names(names: list[str], most: int = 6) -> str:
@@ -37,14 +38,15 @@ def join_names(names: list[str], most: int = 6) -> str:
     return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
 
 
-def read_roster(resolver: ClusterResolver) -> Roster | None:
+def training_hosts(resolver: ClusterResolver) -> HostList | None:
     """The chief and the workers; None if this process works alone, as an evaluator does."""
     cluster, task_type, task_id = resolver.cluster_spec(), resolver.task_type, resolver.task_id
     jobs = [job for job in cluster.jobs if job != EVALUATOR and cluster.num_tasks(job)]
     chiefs = [(job, i) for job in _CHIEF_JOBS if job in jobs for i in cluster.task_indices(job)]
     if len(chiefs) > 1:
+        listed = join_names([f"{job} {index}" for job, index in chiefs])
         raise ValueError(
-            f"A cluster has one chief, but this one lists {_names(chiefs)}. 'master' is an older "
+            f"A cluster has one chief, but this one lists {listed}. 'master' is an older "
             "name for 'chief': keep one task of one of them, and make the others workers."
         )
     if task_type == EVALUATOR:
@@ -82,8 +84,4 @@ def read_roster(resolver: ClusterResolver) -> Roster | None:
             "it, so give it a fixed port."
         )
     names = tuple(f"{job} {index}" for job, index in tasks)
-    return Roster(names, addresses, tasks.index((task_type, parse_task_index(task_id))))
-
-
-def _names(tasks: list[tuple[str, int]]) -> str:
-    return join_names([f"{job} {index}" for job, index in tasks])
+    return HostList(names, addresses, tasks.index((task_type, parse_task_index(task_id))))

@@ -1,10 +1,7 @@
 """`SlurmClusterResolver`: a cluster from the variables that `srun` sets."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
-from typing import Any
 
 from replicax.cluster import hardware
 from replicax.cluster.address import MAX_PORT
@@ -12,7 +9,7 @@ from replicax.cluster.resolvers import ClusterResolver
 from replicax.cluster.slurm_lists import expand_node_list, expand_task_counts
 from replicax.cluster.spec import ClusterSpec
 
-# This task's share, once it is in the environment, and the node's GPUs that it was cut from.
+# Maps a share of GPUs that we put in the environment to all the GPUs of the node.
 _narrowed_from: dict[str, list[str]] = {}
 
 
@@ -87,11 +84,11 @@ class SlurmClusterResolver(ClusterResolver):
         return self._cluster
 
     def get_task_info(self) -> tuple[str | None, int | None]:
-        """This process's job name and task index."""
+        """Returns this process's job name and task index."""
         return self.task_type, self.task_id
 
     def num_accelerators(
-        self, task_type: str | None = None, task_id: int | None = None, config_proto: Any = None
+        self, task_type: str | None = None, task_id: int | None = None, config_proto: object = None
     ) -> dict[str, int]:
         return {"GPU": len(self._gpus)}
 

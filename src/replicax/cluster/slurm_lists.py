@@ -1,7 +1,5 @@
 """Slurm's compressed lists of nodes and of task counts."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import re

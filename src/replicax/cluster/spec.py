@@ -14,12 +14,15 @@ from replicax.core import html
 
 _MAX_INDEX = 2**31 - 1
 
+Tasks = list[str] | dict[int, str]
+
 
 class ClusterSpec:
     """The jobs of a cluster, each a list of addresses or a dict from task index to address.
 
-    `cluster` is a dict, another `ClusterSpec` or a `ClusterDef` message. A bad port and an
-    address that two tasks share raise `ValueError`.
+    Args:
+        cluster: A dict from job name to tasks, another `ClusterSpec` or a `ClusterDef` message.
+            A bad port, or an address that two tasks share, raises `ValueError`.
 
     >>> spec = ClusterSpec({"worker": ["a:2222", "b:2222"], "ps": {3: "c:2222"}})
     >>> spec.jobs, spec.num_tasks("worker"), spec.task_address("ps", 3)
@@ -47,15 +50,28 @@ class ClusterSpec:
         return list(self._jobs)
 
     def num_tasks(self, job_name: str) -> int:
-        """The number of tasks in a job. Gaps in a sparse job do not count."""
+        """Returns the number of tasks in a job. Gaps in a sparse job do not count.
+
+        Args:
+            job_name: One of `jobs`.
+        """
         return len(self._tasks(job_name))
 
     def task_indices(self, job_name: str) -> list[int]:
-        """The indices of a job's tasks, in ascending order."""
+        """Returns the indices of a job's tasks, in ascending order.
+
+        Args:
+            job_name: One of `jobs`.
+        """
         return list(self._tasks(job_name))
 
     def task_address(self, job_name: str, task_index: int) -> str:
-        """The address of one task."""
+        """Returns the address of one task. An unknown job or index raises `ValueError`.
+
+        Args:
+            job_name: One of `jobs`.
+            task_index: The task's index in that job.
+        """
         tasks = self._tasks(job_name)
         index = parse_task_index(task_index)
         if index not in tasks:
@@ -67,19 +83,23 @@ class ClusterSpec:
         return tasks[index]
 
     def job_tasks(self, job_name: str) -> list[str | None]:
-        """A job's addresses by task index, with `None` in the gaps of a sparse job."""
+        """Returns a job's addresses by task index, with `None` in the gaps of a sparse job.
+
+        Args:
+            job_name: One of `jobs`.
+        """
         tasks = self._tasks(job_name)
         return [tasks.get(index) for index in range(max(tasks, default=-1) + 1)]
 
-    def as_dict(self) -> dict[str, Any]:
-        """Each job as a list where its tasks are 0 to k, and otherwise as a dict."""
+    def as_dict(self) -> dict[str, Tasks]:
+        """Returns each job as a list where its tasks are 0 to k, and otherwise as a dict."""
         return {
             name: list(tasks.values()) if tasks and max(tasks) == len(tasks) - 1 else dict(tasks)
             for name, tasks in self._jobs.items()
         }
 
     def as_cluster_def(self) -> Any:
-        """A protobuf message whose bytes TensorFlow parses as `tf.train.ClusterDef`."""
+        """Returns a protobuf message whose bytes TensorFlow parses as `tf.train.ClusterDef`."""
         message = cluster_def_class()()
         for name in sorted(self._jobs):
             message.job.add(name=name, tasks=self._jobs[name])

@@ -1,13 +1,12 @@
 """The `TF_CONFIG` environment variable, as Kubeflow, Vertex AI and people write it."""
 
-from __future__ import annotations
-
+import difflib
 import json
 import os
 from typing import Any, NamedTuple
 
 from replicax.cluster.address import parse_address
-from replicax.cluster.resolvers import ClusterResolver, overridable
+from replicax.cluster.resolvers import ClusterResolver, Overridable
 from replicax.cluster.spec import ClusterSpec, parse_task_index
 
 EVALUATOR = "evaluator"
@@ -15,7 +14,7 @@ EVALUATOR = "evaluator"
 _EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
 
 
-class _Config(NamedTuple):
+class _TFConfig(NamedTuple):
     cluster: ClusterSpec
     task_type: str | None
     task_id: int | None
@@ -26,7 +25,13 @@ class _Config(NamedTuple):
 class TFConfigClusterResolver(ClusterResolver):
     """Reads the cluster and this task from `TF_CONFIG`, anew on every use.
 
-    Arguments take the place of what `TF_CONFIG` says. Without the variable the cluster is empty.
+    Without the variable the cluster is empty. `master()` is `""` in a cluster of one task or none.
+
+    Args:
+        task_type: This process's job, in place of the one in `TF_CONFIG`.
+        task_id: Its index in that job, likewise.
+        rpc_layer: The scheme in `master()`, likewise.
+        environment: A label, as in TensorFlow.
 
     >>> import os, unittest.mock
     >>> text = '{"cluster": {"worker": ["a:1", "b:1"]}, "task": {"type": "worker", "index": 1}}'
@@ -48,9 +53,9 @@ class TFConfigClusterResolver(ClusterResolver):
         self.environment = environment
         self.cluster_spec()  # Reports a bad TF_CONFIG here, not at some later use.
 
-    task_type = overridable(lambda self: _read().task_type)
-    task_id = overridable(lambda self: _read().task_id)
-    rpc_layer = overridable(lambda self: _read().rpc_layer)
+    task_type: Any = Overridable(lambda self: _read().task_type)
+    task_id: Any = Overridable(lambda self: _read().task_id)
+    rpc_layer: Any = Overridable(lambda self: _read().rpc_layer)
 
     def cluster_spec(self) -> ClusterSpec:
         cluster, task_type, task_id = _read().cluster, self.task_type, self.task_id
@@ -67,7 +72,6 @@ class TFConfigClusterResolver(ClusterResolver):
     def master(
         self, task_type: str | None = None, task_id: int | None = None, rpc_layer: str | None = None
     ) -> str:
-        """The address of a task, by default this one; `""` in a cluster of one task or none."""
         config = _read()
         if config.session_master is not None:
             return config.session_master
@@ -83,7 +87,7 @@ def format_tf_config(cluster: dict[str, list[str]], task_type: str, task_id: int
     return json.dumps({"cluster": cluster, "task": {"type": task_type, "index": task_id}})
 
 
-def _read() -> _Config:
+def _read() -> _TFConfig:
     text = os.environ.get("TF_CONFIG", "").strip().lstrip("\ufeff").strip()
     try:
         fields = json.loads(text or "{}", strict=False, object_pairs_hook=_fields)
@@ -105,7 +109,7 @@ def _fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _interpret(fields: Any) -> _Config:
+def _interpret(fields: object) -> _TFConfig:
     if not isinstance(fields, dict):
         raise ValueError(f"It must be a JSON object like {_EXAMPLE}, but is {fields!r}.")
     task = fields.get("task") or {}
@@ -120,7 +124,7 @@ def _interpret(fields: Any) -> _Config:
     task_type, task_id = task.get("type"), task.get("index")
     if not isinstance(task_type, str | None):
         raise ValueError(f'The task type must be a job name such as "worker", not {task_type!r}.')
-    return _Config(
+    return _TFConfig(
         cluster,
         task_type and task_type.strip(),
         None if task_id is None else parse_task_index(task_id),
@@ -131,8 +135,6 @@ def _interpret(fields: Any) -> _Config:
 
 def _refuse_misspelling(fields: dict[str, Any], *keys: str) -> None:
     """Other keys are allowed, but a misspelt "cluster" would let every host train alone."""
-    import difflib
-
     for key in keys:
         for found in fields if key not in fields else ():
             if difflib.get_close_matches(found.lower(), [key], cutoff=0.75):

@@ -1,7 +1,5 @@
 """`TPUClusterResolver`: the hosts of the TPU slice that this process runs on."""
 
-from __future__ import annotations
-
 import os
 
 import jax
@@ -10,9 +8,6 @@ from replicax.cluster import hardware
 from replicax.cluster.resolvers import ClusterResolver
 from replicax.cluster.roles import join_names
 from replicax.cluster.spec import ClusterSpec, parse_task_index
-from replicax.core import jax_compat
-from replicax.multihost.startup import initialize_jax, require_fresh_jax
-from replicax.multihost.timeouts import Timeouts
 
 _PORT = 8482  # Where JAX itself puts the coordinator of a pod.
 
@@ -23,7 +18,11 @@ class TPUClusterResolver(ClusterResolver):
     On Kubernetes the hosts come from `TPU_WORKER_HOSTNAMES` and `TPU_WORKER_ID`. On plain TPU VMs
     and across slices, JAX detects them when `TPUStrategy` is made, and `cluster_spec()` is empty.
 
-    `tpu`, `zone` and `project` only label the slice: JAX cannot drive a TPU on another machine.
+    Args:
+        tpu: A label for the slice. JAX cannot drive a TPU on another machine.
+        zone: A label for its zone.
+        project: A label for its project.
+        job_name: The job that holds the hosts in `cluster_spec()`.
     """
 
     def __init__(
@@ -77,16 +76,3 @@ def require_tpu() -> None:
             "`rx.auto_strategy()` for the devices that are here. `rx.explain(..., topology=)` "
             "compiles a step for a TPU without one."
         )
-
-
-def detect_pod(resolver: ClusterResolver, timeouts: Timeouts) -> None:
-    """Lets JAX find the other hosts, on a real TPU host whose environment does not list them."""
-    unlisted = isinstance(resolver, TPUClusterResolver) and not resolver.cluster_spec()
-    if not unlisted or not hardware.uses_tpu() or jax.distributed.is_initialized():
-        return
-    if jax_compat.backend_started() and jax.process_count() == 1:
-        return  # One host, as in a notebook that has used JAX already.
-    if "TPU_SKIP_MDS_QUERY" in os.environ and "TPU_WORKER_HOSTNAMES" not in os.environ:
-        return  # There is nothing to ask.
-    require_fresh_jax("a TPU pod")
-    initialize_jax(timeouts)

@@ -1,7 +1,15 @@
-"""What the processes of one job ask of each other. A one-process job asks nothing."""
+"""The interface through which the library talks to the other processes of its job."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Ticket(NamedTuple):
+    """Identifies a round, in which every host gives one value and gets those of all hosts."""
+
+    topic: str
+    number: int = 0
+    own_value: object = None  # Set by a single process, which has no hub to hold the value.
 
 
 class Hosts:
@@ -10,28 +18,28 @@ class Hosts:
     count = 1
     index = 0
 
-    def announce(self, description: str, shared_arguments: Sequence[Any] = ()) -> None:
-        """Called just before a program that all hosts must run, with the same arguments."""
+    def announce(self, description: str, shared_arguments: Sequence[object] = ()) -> None:
+        """Checks that all hosts are about to run this program, with the same arguments."""
 
-    def share(self, topic: str, value: Any) -> list[Any]:
+    def share(self, topic: str, value: object) -> list[Any]:
         """Every host's small JSON-like `value`, in host order. Waits for all."""
-        return [value]
+        return self.collect(self.post(topic, value), f"waits to share {topic}")
 
-    def post(self, topic: str, value: Any) -> Any:
+    def post(self, topic: str, value: object) -> Ticket:
         """The first half of `share`, which waits for nobody. Returns a ticket for `collect`."""
-        return [value]
+        return Ticket(topic, own_value=value)
 
-    def collect(self, ticket: Any, doing: str) -> list[Any]:
+    def collect(self, ticket: Ticket, doing: str) -> list[Any]:
         """The second half of `share`. `doing` tells the watchdog what this host waits for."""
-        return ticket
+        return [ticket.own_value]
 
     def drop_topic(self, topic: str) -> None:
         """Ends this host's use of a topic, and frees the rounds that it has not collected."""
 
     def any_asked(self, topic: str, asks: bool) -> bool:
-        """True once, in the same call on all hosts, at or soon after the one in which any `asks`.
+        """Whether a host has asked. It is True once, in the same call on all hosts.
 
-        All hosts call it equally often. Until one asks, it sends nothing and waits for nothing.
+        All hosts call it equally often. Until one `asks`, it sends nothing and waits for nothing.
         """
         return asks
 
@@ -48,5 +56,6 @@ class Hosts:
         return arrays
 
     def agree_on_write(self, name: str, arrays: list[Any]) -> list[Any]:
-        """Called with what this host writes to the Variable `name` outside any step."""
+        """Checks that all hosts write these arrays to the Variable `name` outside any step."""
+        self.announce(f"assign to {name}", arrays)
         return arrays

@@ -1,7 +1,5 @@
 """The tasks of a job on this machine: their `TF_CONFIG`, ports and devices."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Sequence
@@ -9,14 +7,14 @@ from collections.abc import Sequence
 from replicax.cluster import hardware
 from replicax.cluster.address import free_addresses
 from replicax.cluster.tf_config import format_tf_config
-from replicax.launcher.processes import Task
+from replicax.launcher.processes import ProcessSpec
 
 SERVER_COMMAND = (sys.executable, "-m", "replicax", "server")
 
 
 def local_tasks(
     command: Sequence[str], workers: int, devices_per_worker: int | None = None, ps: int = 0
-) -> list[Task]:
+) -> list[ProcessSpec]:
     """`command` on every worker; or, with `ps` tasks, on a chief beside servers."""
     counts = {"chief": 1, "worker": workers, "ps": ps} if ps else {"worker": workers}
     addresses = iter(free_addresses(sum(counts.values())))
@@ -28,7 +26,7 @@ def local_tasks(
             devices = shares[index] if job == "worker" else {"JAX_PLATFORMS": "cpu"}
             env = {**os.environ, **devices, "TF_CONFIG": format_tf_config(cluster, job, index)}
             serves = ps and job != "chief"
-            tasks.append(Task(job, index, SERVER_COMMAND if serves else command, env))
+            tasks.append(ProcessSpec(job, index, SERVER_COMMAND if serves else command, env))
     return tasks
 
 

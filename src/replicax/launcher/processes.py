@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import dataclasses
 import os
@@ -17,9 +16,8 @@ from typing import IO
 
 _POLL_SECONDS = 0.02
 _LONGEST_LINE = 1 << 20
-_LINE = re.compile(r"[^\r\n]*(?:\r?\n|\r(?=[^\n]))")
 # gloo prints this for every device and group, and has no setting against it.
-_NOISE = re.compile(r"\[Gloo\] Rank \d+ is connected to (\d+) peer ranks\. [\w ]+ : \1\n")
+_NOISE = re.compile(rb"\[Gloo\] Rank \d+ is connected to (\d+) peer ranks\. [\w ]+ : \1\n")
 
 # Asks Linux to kill the child when the launcher dies, then becomes the real command. A
 # `preexec_fn` would do the same, but is unsafe in a parent that has JAX's threads.
@@ -32,7 +30,7 @@ if os.getppid() == int(sys.argv[1]):
 
 
 @dataclasses.dataclass(frozen=True)
-class Task:
+class ProcessSpec:
     """One process to start."""
 
     job: str
@@ -46,10 +44,10 @@ class Task:
 
 
 @dataclasses.dataclass(frozen=True)
-class Exit:
+class ProcessExit:
     """How a task ended. `returncode` is minus the signal's number for one that was killed."""
 
-    task: Task
+    task: ProcessSpec
     returncode: int
 
     @property
@@ -68,19 +66,19 @@ class ProcessGroup:
     """Running tasks. Leaving the `with` block kills what is left of them and of their children."""
 
     def __init__(self) -> None:
-        self._running: list[tuple[Task, subprocess.Popen[bytes]]] = []
+        self._running: list[tuple[ProcessSpec, subprocess.Popen[bytes]]] = []
         self._pipes = selectors.DefaultSelector()
 
     @property
-    def running(self) -> list[Task]:
+    def running(self) -> list[ProcessSpec]:
         return [task for task, _ in self._running]
 
-    def start(self, task: Task) -> int:
+    def start(self, task: ProcessSpec) -> int:
         """Starts a task, and returns its process id."""
         command = list(task.command)
         if sys.platform == "linux":
             command[:0] = [sys.executable, "-I", "-S", "-c", _DIE_WITH_PARENT, str(os.getpid())]
-        # A session of its own: Ctrl-C reaches it once, through us, and its children die with it.
+        # In its own session it gets Ctrl-C only from us, and we can kill its children with it.
         process = subprocess.Popen(
             command,
             env={"PYTHONUNBUFFERED": "1", **task.env},
@@ -95,7 +93,7 @@ class ProcessGroup:
             self._pipes.register(pipe, selectors.EVENT_READ, _Relay(task.name, pipe, stream))
         return process.pid
 
-    def poll(self) -> list[Exit]:
+    def poll(self) -> list[ProcessExit]:
         """Relays output for a moment, and returns the tasks that have ended since the last call."""
         self._relay(_POLL_SECONDS)
         ended = [entry for entry in self._running if entry[1].poll() is not None]
@@ -104,9 +102,9 @@ class ProcessGroup:
             _kill_session(entry[1])
         if ended:
             self._drain()
-        return [Exit(task, process.returncode) for task, process in ended]
+        return [ProcessExit(task, process.returncode) for task, process in ended]
 
-    def wait(self, seconds: float) -> list[Exit]:
+    def wait(self, seconds: float) -> list[ProcessExit]:
         """Gives the tasks that long to end by themselves."""
         deadline, exits = time.monotonic() + seconds, []
         while self._running and time.monotonic() < deadline:
@@ -153,32 +151,28 @@ class _Relay:
 
     def __init__(self, name: str, pipe: IO[bytes], stream: str) -> None:
         self._prefix, self._pipe, self._stream = f"[{name}] ", pipe, stream
-        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-        self._partial = ""
+        self._partial = b""
 
     def copy(self) -> bool:
-        """False at the end of the pipe."""
+        """Copies what the pipe holds now. Returns False at its end."""
         data = os.read(self._pipe.fileno(), 1 << 16)
-        text = self._partial + self._decoder.decode(data)
-        lines, position = [], 0
-        while line := _LINE.match(text, position):
-            lines.append(line[0])
-            position = line.end()
-        self._partial = text[position:]
-        if len(self._partial) > _LONGEST_LINE:
-            lines.append(self._partial + "\n")
-            self._partial = ""
+        lines = (self._partial + data).splitlines(keepends=True)
+        # The last line may be incomplete, even if it ends in "\r".
+        is_open = data and not lines[-1].endswith(b"\n") and len(lines[-1]) <= _LONGEST_LINE
+        self._partial = lines.pop() if is_open else b""
         self._write(lines)
         return bool(data)
 
     def close(self) -> None:
         self._pipe.close()
-        self._write([self._partial + "\n"] if self._partial else [])
+        self._write([self._partial] if self._partial else [])
 
-    def _write(self, lines: list[str]) -> None:
+    def _write(self, lines: list[bytes]) -> None:
         stream = getattr(sys, self._stream)
         encoding = getattr(stream, "encoding", None) or "utf-8"
-        text = "".join(self._prefix + line for line in lines if not _NOISE.fullmatch(line))
+        kept = [line for line in lines if not _NOISE.fullmatch(line)]
+        ended = (line if line.endswith((b"\r", b"\n")) else line + b"\n" for line in kept)
+        text = "".join(self._prefix + line.decode("utf-8", "backslashreplace") for line in ended)
         with contextlib.suppress(BrokenPipeError):  # `| head` must not end the job.
             stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
             stream.flush()

@@ -1,7 +1,5 @@
 """Runs a local job to its end: signals, the first failure, restarts."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import signal
@@ -10,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from replicax.launcher.processes import Exit, ProcessGroup, Task
+from replicax.launcher.processes import ProcessExit, ProcessGroup, ProcessSpec
 
 RESTART_VARIABLE = "REPLICAX_RESTART_COUNT"
 
@@ -29,7 +27,10 @@ class Supervisor:
     """
 
     def __init__(
-        self, make_tasks: Callable[[], list[Task]], max_restarts: int = 0, grace_period: float = 0
+        self,
+        make_tasks: Callable[[], list[ProcessSpec]],
+        max_restarts: int = 0,
+        grace_period: float = 0,
     ) -> None:
         self._make_tasks = make_tasks
         self._max_restarts = max_restarts
@@ -38,7 +39,7 @@ class Supervisor:
         self._signals: list[int] = []
         self._stop_by: float | None = None
 
-    def run(self) -> Exit | None:
+    def run(self) -> ProcessExit | None:
         """Returns the first failure of the last attempt, or None if it succeeded."""
         while True:
             with ProcessGroup() as group:
@@ -66,16 +67,16 @@ class Supervisor:
                 stack.callback(signal.signal, number, previous or signal.SIG_DFL)
             yield
 
-    def _start(self, group: ProcessGroup, task: Task) -> None:
+    def _start(self, group: ProcessGroup, task: ProcessSpec) -> None:
         env = {**task.env, RESTART_VARIABLE: str(self._restarts)}
         group.start(dataclasses.replace(task, env=env))
 
-    def _watch(self, group: ProcessGroup) -> Exit | None:
+    def _watch(self, group: ProcessGroup) -> ProcessExit | None:
         deciding = "chief" if _has(group, "chief") else "worker"
-        first: Exit | None = None
+        first: ProcessExit | None = None
         while _has(group, deciding):
             self._forward_signals(group)
-            # Of exits seen together, code 1 and an abort may only follow from the other one.
+            # Code 1 and an abort are often effects of another exit, so they are judged last.
             exits = sorted(group.poll(), key=lambda e: e.returncode in (1, -signal.SIGABRT))
             for ended in exits:
                 if ended.returncode == 0:
@@ -108,7 +109,7 @@ class Supervisor:
         if self._stop_by is not None and time.monotonic() > self._stop_by:
             group.send_signal(signal.SIGKILL)
 
-    def _restart(self, failure: Exit, what: str) -> bool:
+    def _restart(self, failure: ProcessExit, what: str) -> bool:
         stopping = self._stop_by is not None or any(n in _STOP_SIGNALS for n in self._signals)
         if stopping or self._restarts >= self._max_restarts:
             return False

@@ -1,6 +1,4 @@
-"""What this host is busy with, as told to hosts that wait for it."""
-
-from __future__ import annotations
+"""Observes what this host is doing, for the status reports that the watchdog reads."""
 
 import collections
 import os
@@ -8,7 +6,6 @@ import sys
 import sysconfig
 import threading
 from itertools import filterfalse
-from typing import Any
 
 import jax
 
@@ -24,41 +21,41 @@ _LIBRARY_FOLDERS = (
 )
 
 
-class Activity:
-    """Follows compilation, ours and that of the user's own `jax.jit`, and the driving thread."""
+class ActivityMonitor:
+    """Follows the thread that runs the user's loop, and all that JAX compiles on it."""
 
     def __init__(self) -> None:
-        self.driver = threading.get_ident()  # The thread that runs the user's loop.
+        self.loop_thread = threading.get_ident()
         self._depths: collections.Counter[int] = collections.Counter()
         jax.monitoring.register_scalar_listener(self._on_start)
         jax.monitoring.register_event_duration_secs_listener(self._on_end)
 
     @property
     def is_compiling(self) -> bool:
-        return self._depths[self.driver] > 0
+        return self._depths[self.loop_thread] > 0
 
     def awaits_devices(self) -> bool:
         """Whether a program that spans the hosts has been started and has not ended."""
-        frame = sys._current_frames().get(self.driver)
+        frame = sys._current_frames().get(self.loop_thread)
         while frame and not frame.f_code.co_filename.startswith(_PROGRAM_FOLDERS):
             frame = frame.f_back
         # Small programs, and those with callbacks, run on the calling thread.
         return frame is not None or not all(map(is_ready, filterfalse(is_local, jax.live_arrays())))
 
     def where(self) -> str:
-        """The innermost line of the user's own code that the driving thread is in."""
-        frame = innermost = sys._current_frames().get(self.driver)
+        """The innermost line of the user's own code that the loop's thread is in."""
+        frame = innermost = sys._current_frames().get(self.loop_thread)
         while frame and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
             frame = frame.f_back
         if (frame := frame or innermost) is None:
             return "the end of its script"
         return f"{frame.f_code.co_filename}:{frame.f_lineno}, in {frame.f_code.co_name}"
 
-    def _on_start(self, event: str, *_: Any, **__: Any) -> None:
+    def _on_start(self, event: str, *_: object, **__: object) -> None:
         if event.startswith(_COMPILE_EVENTS):
             self._depths[threading.get_ident()] += 1
 
-    def _on_end(self, event: str, *_: Any, **__: Any) -> None:
+    def _on_end(self, event: str, *_: object, **__: object) -> None:
         thread = threading.get_ident()
         if event.startswith(_COMPILE_EVENTS) and self._depths[thread]:
             self._depths[thread] -= 1

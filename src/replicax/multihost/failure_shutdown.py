@@ -1,7 +1,5 @@
 """Ends this process when the job has failed: by an exception if it can, and by force if not."""
 
-from __future__ import annotations
-
 import contextlib
 import faulthandler
 import logging
@@ -11,19 +9,17 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 
-# Ignored by default and used by next to nothing, unlike SIGUSR1 and SIGUSR2 under Slurm.
-_INTERRUPT = signal.SIGURG
 _SECONDS_TO_LEAVE = 10.0
 _SECONDS_FOR_OWN_ERROR = 1.0
 _SECONDS_TO_DETACH = 2.0
 
 
-class Ending:
-    """The failure of the job as this host sees it. `text` is None while all is well."""
+class FailureShutdown:
+    """Raises the job's failure on the main thread. `text` is its message, or None until then."""
 
     def __init__(self) -> None:
         self.text: str | None = None
@@ -34,14 +30,15 @@ class Ending:
         self._begun, self._detached = threading.Event(), threading.Event()
         self._can_interrupt = threading.current_thread() is threading.main_thread()
         if self._can_interrupt:
-            signal.signal(_INTERRUPT, self._on_interrupt)
-        # Started now, because an interpreter that is exiting starts no thread.
-        threading.Thread(target=self._wind_down, name="replicax-ending", daemon=True).start()
+            # SIGURG is ignored by default and rarely used, unlike SIGUSR1 and SIGUSR2 under Slurm.
+            signal.signal(signal.SIGURG, self._on_interrupt)
+        # The thread starts now, because an interpreter that is exiting cannot start one.
+        threading.Thread(target=self._wind_down, name="replicax-shutdown", daemon=True).start()
 
     def begin(self, text: str, culprits: Sequence[int], lost: bool) -> None:
-        """`lost` says that a host is gone, so that JAX cannot be shut down in order."""
+        """Starts to end the process. `lost` means that a host is gone, so JAX cannot shut down."""
         self.culprits, self._lost = culprits, lost
-        # Said at once: the main thread may be where no exception can reach it.
+        # Print at once, since the main thread may be blocked where no exception can reach it.
         print(f"replicax: {text}", file=sys.stderr)
         _flush()
         self.text = text
@@ -55,9 +52,9 @@ class Ending:
         raise RuntimeError(self.text)
 
     def leave(self, is_culprit: bool, has_host_gone: Callable[[], bool]) -> None:
-        """At exit. Keeps the script's own status unless it would hide the failure."""
+        """Runs at exit. Keeps the script's exit status, unless that would hide the failure."""
         while not self._lost and not self._detached.wait(_SECONDS_TO_DETACH):
-            self._lost = has_host_gone()  # Then the others would wait for it in vain.
+            self._lost = has_host_gone()  # JAX's shutdown would wait for a dead host for ever.
         if self._lost or not (self._raised or is_culprit):
             _flush()
             logging.shutdown()
@@ -80,10 +77,10 @@ class Ending:
         main = threading.main_thread().ident
         if not main or not self._can_interrupt or self._raised or self.exiting:
             return False
-        signal.pthread_kill(main, _INTERRUPT)
+        signal.pthread_kill(main, signal.SIGURG)
         return True
 
-    def _on_interrupt(self, *_: Any) -> None:
+    def _on_interrupt(self, *_: object) -> None:
         if self.text and not (self._raised or self.exiting or uncaught_error()):
             self.throw()
 

@@ -1,12 +1,9 @@
-"""Short forms of plain arguments, by which hosts find out that theirs differ."""
-
-from __future__ import annotations
+"""Fingerprints of a step's plain arguments, which hosts compare to find out if theirs differ."""
 
 import collections
 import threading
 import zlib
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -19,17 +16,17 @@ _SMALL_ELEMENTS = 1 << 12
 _LARGE_EVERY = 61  # A prime, so that every call of a loop has its turn.
 
 
-def is_local(value: Any) -> bool:
+def is_local(value: object) -> bool:
     """False for an array that spans several hosts."""
     return getattr(value, "is_fully_addressable", True)
 
 
-def checksum(value: Any) -> int:
-    """Of the `repr`."""
+def checksum(value: object) -> int:
+    """The CRC-32 of the value's `repr`."""
     return zlib.crc32(repr(value).encode())
 
 
-def fingerprint(value: Any) -> str:
+def fingerprint(value: object) -> str:
     """The value itself if it is short, and otherwise its checksum."""
     if isinstance(value, jax.Array):
         if not value.is_fully_addressable:
@@ -47,10 +44,10 @@ class ArgumentLog:
     """The plain arguments of recent programs, kept until they can be read without waiting."""
 
     def __init__(self) -> None:
-        self._entries: collections.deque[tuple[int, list[Any]]] = collections.deque()
+        self._entries: collections.deque[tuple[int, list[object]]] = collections.deque()
         self._draining = threading.Lock()
 
-    def add(self, program: int, values: Sequence[Any]) -> None:
+    def add(self, program: int, values: Sequence[object]) -> None:
         kept = []
         for value in values:
             if getattr(value, "size", 1) > _SMALL_ELEMENTS and program % _LARGE_EVERY:
@@ -74,7 +71,7 @@ class ArgumentLog:
         return drained
 
 
-def is_ready(value: Any) -> bool:
+def is_ready(value: object) -> bool:
     """False while reading `value` would wait for a device."""
     try:
         return not hasattr(value, "is_ready") or value.is_ready()

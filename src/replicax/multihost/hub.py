@@ -1,21 +1,20 @@
-"""The thread on the chief through which hosts share small values and learn of failures."""
-
-from __future__ import annotations
+"""The server of the side channel: a thread on the chief that completes rounds and ends the job."""
 
 import selectors
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from replicax.multihost.channel import Channel, Message, encode
+from replicax.core.hosts import Ticket
+from replicax.multihost.json_socket import JsonSocket, Message, encode
 from replicax.multihost.timeouts import Timeouts
 from replicax.multihost.watchdog import (
     EXIT,
-    Round,
-    Status,
+    HostStatus,
     Wait,
     Watchdog,
     describe_arguments,
+    describe_loss,
     describe_mismatch,
 )
 
@@ -27,13 +26,13 @@ _SECONDS_FOR_CAUSE = 0.3
 class Hub:
     """Serves `channels`, one to each host in order, until all of them have closed."""
 
-    def __init__(self, channels: Sequence[Channel], names: Sequence[str], timeouts: Timeouts):
+    def __init__(self, channels: Sequence[JsonSocket], names: Sequence[str], timeouts: Timeouts):
         self._channels = dict(enumerate(channels))
         self._names = names
         self._watchdog = Watchdog(names, timeouts, time.monotonic())
-        self._open_rounds: dict[Round, dict[int, Any]] = {}
+        self._open_rounds: dict[Ticket, dict[int, Any]] = {}
         self._arguments: dict[int, dict[int, str]] = {}
-        self._failure: tuple[float, str, int] | None = None  # When to tell it, what, and whose.
+        self._failure: tuple[float, str, int] | None = None  # Due time, text and host.
         self._over = False
 
     def serve(self) -> None:
@@ -55,10 +54,10 @@ class Hub:
 
     def _handle(self, host: int, message: Message) -> None:
         if message["kind"] == "post":
-            self._collect(host, (message["topic"], message["number"]), message["value"])
+            self._collect(host, Ticket(message["topic"], message["number"]), message["value"])
         elif message["kind"] == "status":
             *fields, wait = message["status"]
-            status = Status(*fields)._replace(wait=wait and Wait(*wait))
+            status = HostStatus(*fields)._replace(wait=wait and Wait(*wait))
             self._watchdog.hear(host, status, time.monotonic())
             self._channels[host].send({"kind": "heard"})
         elif message["kind"] == "arguments":
@@ -70,7 +69,8 @@ class Hub:
             text = f"{self._names[host]} failed with {message['error']}"
             self._failure = self._failure or (time.monotonic() + _SECONDS_FOR_CAUSE, text, host)
 
-    def _collect(self, host: int, key: Round, value: Any) -> None:
+    def _collect(self, host: int, key: Ticket, value: object) -> None:
+        """Adds a value to its round, and broadcasts the round once every host has given one."""
         values = self._open_rounds.setdefault(key, {})
         values[host] = value
         if len(values) < len(self._names):
@@ -80,14 +80,16 @@ class Hub:
         # Usually all are equal, and then the traffic need not grow with the square of the hosts.
         if len(set(map(repr, ordered))) == 1:
             ordered = ordered[:1]
-        if key[0] == EXIT:
+        if key.topic == EXIT:
             if len(ordered) > 1:
                 doing = {h: f"finished after call {n}: {last}" for h, (n, last) in values.items()}
                 self._end(describe_mismatch(self._names, doing), [])
             if self._over:
                 return
             self._over = True
-        self._broadcast({"kind": "round", "topic": key[0], "number": key[1], "values": ordered})
+        self._broadcast(
+            {"kind": "round", "topic": key.topic, "number": key.number, "values": ordered}
+        )
 
     def _compare(self, host: int, program: int, arguments: str) -> None:
         given = self._arguments.setdefault(program, {})
@@ -121,13 +123,5 @@ class Hub:
 
     def _broadcast(self, message: Message) -> None:
         data = encode(message)
-        for channel in reversed(self._channels.values()):  # Our own host last: it may then exit.
+        for channel in reversed(self._channels.values()):  # The chief last, as it may then exit.
             channel.send(data)
-
-
-def describe_loss(name: str) -> str:
-    """The error for a host whose connection closed."""
-    return (
-        f"{name} died or lost its connection, so the job cannot go on. Its own log has the cause; "
-        "a process that runs out of memory is killed without one. Restart from the last checkpoint."
-    )

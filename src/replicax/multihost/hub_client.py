@@ -1,7 +1,5 @@
 """One host's connection to the hub: rounds of shared values, status reports and failures."""
 
-from __future__ import annotations
-
 import collections
 import itertools
 import logging
@@ -9,13 +7,19 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from replicax.multihost.activity import Activity
-from replicax.multihost.channel import Channel, Message
-from replicax.multihost.failure_shutdown import Ending, uncaught_error
-from replicax.multihost.hub import describe_loss
-from replicax.multihost.preemption_sync import Requests
+from replicax.core.hosts import Ticket
+from replicax.multihost.activity import ActivityMonitor
+from replicax.multihost.failure_shutdown import FailureShutdown, uncaught_error
+from replicax.multihost.json_socket import JsonSocket, Message
 from replicax.multihost.timeouts import Timeouts
-from replicax.multihost.watchdog import EXIT, FINISHED, Round, Status, Wait, describe_silence
+from replicax.multihost.watchdog import (
+    EXIT,
+    FINISHED,
+    HostStatus,
+    Wait,
+    describe_loss,
+    describe_silence,
+)
 
 _logger = logging.getLogger("replicax")
 
@@ -23,93 +27,91 @@ _REPORT_SECONDS = 0.5
 _SECONDS_FOR_CULPRITS = 3.0
 
 
-class Link:
-    """The host `index` of `names`. The thread that runs the user's loop keeps the counters."""
+class HubClient:
+    """The client of the host `names[index]`. `programs` counts those that it has started."""
 
     def __init__(
-        self, channel: Channel, names: Sequence[str], index: int, timeouts: Timeouts
+        self, channel: JsonSocket, names: Sequence[str], index: int, timeouts: Timeouts
     ) -> None:
         self.names, self.index = names, index
         self.programs = 0
-        self.last_program = Status().last_program
-        self.activity = Activity()
-        self.ending = Ending()
-        self.requests = Requests(self)
+        self.last_program = HostStatus().last_program
+        self.activity = ActivityMonitor()
+        self.shutdown = FailureShutdown()
+        self.on_request: Callable[[str, int], None]  # Set by `PreemptionSync`.
+        self.send = channel.send
         self._channel, self._timeouts = channel, timeouts
         self._unanswered = 0
         self._changed = threading.Condition()
         self._numbers: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
-        self._results: dict[Round, list[Any]] = {}
+        self._results: dict[Ticket, list[Any]] = {}
         self._gone: set[int] = set()
         self._waits: dict[int, Wait] = {}  # By thread.
         self._dropped: set[str] = set()
         self._finished = threading.Event()
 
-    def start(self, received: Sequence[Message], before_report: Callable[[], None]) -> None:
-        """`received` came before the link did. `before_report` runs twice a second."""
-        for target, argument in ((self._receive, received), (self._report, before_report)):
-            name = f"replicax{target.__name__.replace('_', '-')}"
-            threading.Thread(target=target, args=(argument,), name=name, daemon=True).start()
+    def start(self, before_report: Callable[[], None]) -> None:
+        """Starts to receive, and to report this host's status twice a second."""
+        tasks = {"receive": self._receive, "report": lambda: self._report(before_report)}
+        for name, target in tasks.items():
+            threading.Thread(target=target, name=f"replicax-{name}", daemon=True).start()
 
-    def send(self, message: Message) -> None:
-        self._channel.send(message)
-
-    def post(self, topic: str, value: Any, number: int | None = None) -> Round:
+    def post(self, topic: str, value: object, number: int | None = None) -> Ticket:
         """Gives this host's value for the topic's next round, without waiting for the others."""
         number = next(self._numbers[topic]) if number is None else number
         self.send({"kind": "post", "topic": topic, "number": number, "value": value})
-        return topic, number
+        return Ticket(topic, number)
 
-    def collect(self, key: Round, doing: str, expected: str | None = None) -> list[Any]:
+    def collect(self, key: Ticket, doing: str, expected: str | None = None) -> list[Any]:
         """Waits for every host's value of a round that this one has posted to."""
-        topic, thread = key[0], threading.get_ident()
+        topic, thread = key.topic, threading.get_ident()
         with self._changed:
             try:
-                self._waits[thread] = Wait(*key, doing, expected)
+                self._waits[thread] = Wait(topic, key.number, doing, expected)
                 self._changed.wait_for(
-                    lambda: key in self._results or topic in self._dropped or self.ending.text
+                    lambda: key in self._results or topic in self._dropped or self.shutdown.text
                 )
             finally:
                 del self._waits[thread]
             if topic in self._dropped:
                 raise EOFError(f"This host no longer shares {topic}.")
             if key not in self._results:
-                self.ending.throw()
+                self.shutdown.throw()
             values = self._results.pop(key)
+        # The hub sends a single value where all are equal.
         return values if len(values) == len(self.names) else values * len(self.names)
 
     def drop(self, topic: str) -> None:
         """Wakes the threads that wait on `topic`, and ignores its rounds from now on."""
         with self._changed:
             self._dropped.add(topic)
-            self._results = {key: x for key, x in self._results.items() if key[0] != topic}
+            self._results = {key: x for key, x in self._results.items() if key.topic != topic}
             self._changed.notify_all()
 
-    def leave(self, last_words: Callable[[], None]) -> None:
-        """At exit: tells the others of an error, or else waits until they have finished too."""
-        self.ending.exiting = True
+    def leave(self, flush: Callable[[], None]) -> None:
+        """Runs at exit: tells the others of an error, or waits until they have finished too."""
+        self.shutdown.exiting = True
         if error := uncaught_error():
             self.send({"kind": "failed", "error": f"{type(error).__name__}: {error}"[:2000]})
-        elif not self.ending.text:
-            last_words()
-            self.activity.driver = threading.get_ident()
+        elif not self.shutdown.text:
+            flush()
+            self.activity.loop_thread = threading.get_ident()
             ticket = self.post(EXIT, [self.programs, self.last_program])
-            self._waits[self.activity.driver] = Wait(*ticket, FINISHED)
+            self._waits[self.activity.loop_thread] = Wait(EXIT, ticket.number, FINISHED)
         with self._changed:
-            self._changed.wait_for(lambda: self._finished.is_set() or self.ending.text)
-            if not self.ending.text:
+            self._changed.wait_for(lambda: self._finished.is_set() or self.shutdown.text)
+            if not self.shutdown.text:
                 return
-            is_culprit = self.index in self.ending.culprits
+            is_culprit = self.index in self.shutdown.culprits
             # Culprits exit first, so that a launcher reports the cause and not an effect.
-            others = set() if is_culprit else set(self.ending.culprits)
+            others = set() if is_culprit else set(self.shutdown.culprits)
             self._changed.wait_for(lambda: others <= self._gone, _SECONDS_FOR_CULPRITS)
-        self.ending.leave(is_culprit, lambda: bool(self._gone))
+        self.shutdown.leave(is_culprit, lambda: bool(self._gone))
 
-    def _receive(self, received: Sequence[Message] | None) -> None:
-        while received is not None:
-            for message in received:
+    def _receive(self) -> None:
+        while (messages := self._channel.receive()) is not None:
+            for message in messages:
                 self._handle(message)
-            received = self._channel.receive()
         lost = {"kind": "end", "text": describe_loss(self.names[0]), "culprits": [0], "lost": True}
         self._handle(lost)
         with self._changed:
@@ -118,11 +120,11 @@ class Link:
 
     def _handle(self, message: Message) -> None:
         if message["kind"] == "request":
-            self.requests.answer(message["topic"], message["number"])
+            self.on_request(message["topic"], message["number"])
         with self._changed:
             match message["kind"]:
                 case "round" if message["topic"] not in self._dropped:
-                    self._results[message["topic"], message["number"]] = message["values"]
+                    self._results[Ticket(message["topic"], message["number"])] = message["values"]
                     if message["topic"] == EXIT:
                         self._finished.set()
                 case "notice":
@@ -131,22 +133,22 @@ class Link:
                     self._unanswered = 0
                 case "gone":
                     self._gone.add(message["host"])
-                case "end" if not (self.ending.text or self._finished.is_set()):
-                    self.ending.begin(message["text"], message["culprits"], message["lost"])
+                case "end" if not (self.shutdown.text or self._finished.is_set()):
+                    self.shutdown.begin(message["text"], message["culprits"], message["lost"])
             self._changed.notify_all()
 
     def _report(self, before_report: Callable[[], None]) -> None:
         last_programs, idle_reports = 0, 0
         while not self._finished.wait(_REPORT_SECONDS):
             before_report()
-            with self._changed:  # A wait and the count of programs must be of one moment.
-                wait, programs = self._waits.get(self.activity.driver), self.programs
+            with self._changed:  # The wait and the count must be read at the same moment.
+                wait, programs = self._waits.get(self.activity.loop_thread), self.programs
             compiling, where = self.activity.is_compiling, self.activity.where()
             idle_reports = idle_reports + 1 if programs == last_programs else 0
             last_programs = programs
-            # Asking the arrays takes time, which a loop that moves should not pay.
+            # Asking every array whether it is ready is slow, so only an idle host does it.
             running = idle_reports > 1 and not compiling and self.activity.awaits_devices()
-            status = Status(programs, self.last_program, compiling, running, where, wait)
+            status = HostStatus(programs, self.last_program, compiling, running, where, wait)
             self.send({"kind": "status", "status": status})
             self._unanswered += 1
             if self._unanswered == self._timeouts.silence // _REPORT_SECONDS + 2:

@@ -1,59 +1,55 @@
-"""Lets one host ask all to act at the same point of their loops, as after SIGTERM.
+"""Picks the step at which all hosts save, after any one of them has received SIGTERM.
 
 Each host counts its polls. On a request, every host gives its count from the receiving thread, and
-the highest is the poll at which all act: no host has passed it, and none waits for a slower loop.
+all act at the highest: no host has passed that poll, and none has to wait for a slower loop.
 """
-
-from __future__ import annotations
 
 import collections
 import dataclasses
 import threading
-from typing import TYPE_CHECKING
 
-from replicax.multihost.watchdog import Round
-
-if TYPE_CHECKING:
-    from replicax.multihost.hub_client import Link
+from replicax.core.hosts import Ticket
+from replicax.multihost.hub_client import HubClient
 
 
 @dataclasses.dataclass
-class _Topic:
+class _Polls:
     polls: int = 0
-    answered: int = 0
-    undecided: list[Round] = dataclasses.field(default_factory=list)
+    answered: int = 0  # The requests for which this host has given its count.
+    undecided: list[Ticket] = dataclasses.field(default_factory=list)
     act_at: set[int] = dataclasses.field(default_factory=set)
 
 
-class Requests:
-    """This host's side of the requests, by topic."""
+class PreemptionSync:
+    """This host's side of the protocol, with separate counts for each topic."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._topics: dict[str, _Topic] = collections.defaultdict(_Topic)
+    def __init__(self, client: HubClient) -> None:
+        self._client = client
+        self._topics: dict[str, _Polls] = collections.defaultdict(_Polls)
         self._lock = threading.Lock()
+        client.on_request = self._answer
 
     def poll(self, topic: str, asks: bool) -> bool:
         """Whether all hosts act at this poll."""
         with self._lock:
             state = self._topics[topic]
             if asks and not (state.undecided or state.act_at):
-                self._link.send({"kind": "request", "topic": topic, "number": state.answered})
+                self._client.send({"kind": "request", "topic": topic, "number": state.answered})
                 self._post(topic, state)
             poll, tickets = state.polls, state.undecided
             state.polls, state.undecided = poll + 1, []
         for ticket in tickets:
-            state.act_at.add(max(self._link.collect(ticket, f"waits to agree on {topic}")))
+            state.act_at.add(max(self._client.collect(ticket, f"waits to agree on {topic}")))
         acts = poll in state.act_at
         state.act_at.discard(poll)
         return acts
 
-    def answer(self, topic: str, number: int) -> None:
+    def _answer(self, topic: str, number: int) -> None:
         """Called when a request arrives. Several hosts may have made the same one."""
         with self._lock:
             if number == (state := self._topics[topic]).answered:
                 self._post(topic, state)
 
-    def _post(self, topic: str, state: _Topic) -> None:
-        state.undecided.append(self._link.post(f"request {topic}", state.polls, state.answered))
+    def _post(self, topic: str, state: _Polls) -> None:
+        state.undecided.append(self._client.post(f"request {topic}", state.polls, state.answered))
         state.answered += 1

@@ -2,11 +2,11 @@
 
 _LONG_HISTORY = 16
 _SHORT_HISTORY = 2
-_MOST_RULES = 4096
+_MAX_RULES = 4096
 
 
-class Routine:
-    """`expected` depends on nothing but the programs so far, so it is the same on all hosts.
+class NextProgramPredictor:
+    """An n-gram model. `expected` depends only on past programs, so all hosts predict alike.
 
     A short history learns a loop in a few steps. A long one tells apart the places at which a loop
     repeats itself, as when it reduces several scalars in a row.
@@ -22,7 +22,7 @@ class Routine:
         """Notes the program that all hosts run now."""
         recent, long, short = self._recent, self._after_long, self._after_short
         if program != self.expected:
-            if len(long) >= _MOST_RULES:
+            if len(long) >= _MAX_RULES:
                 long.clear()
                 short.clear()
             long[recent] = short[recent[-_SHORT_HISTORY:]] = program

@@ -1,11 +1,10 @@
-"""Hosts find each other, in any order, and name whoever does not come.
+"""The rendezvous: hosts connect to the chief in any order, and name any that does not come.
 
 The chief listens on its own port only until all are there. The connections stay open for the
-checks between hosts, and the port passes to JAX's coordination service.
+side channel, and the port passes to JAX's coordination service.
 """
 
-from __future__ import annotations
-
+import contextlib
 import hashlib
 import logging
 import select
@@ -14,8 +13,8 @@ import socket
 import time
 from collections.abc import Iterable
 
-from replicax.cluster.roles import Roster
-from replicax.multihost.channel import Channel, Message
+from replicax.cluster.roles import HostList
+from replicax.multihost.json_socket import JsonSocket, Message
 from replicax.multihost.timeouts import NOTICE_SECONDS
 
 _logger = logging.getLogger("replicax")
@@ -25,24 +24,53 @@ _RETRY_SECONDS = 0.05
 _LONGEST_GREETING = 1 << 16
 
 
-def gather_hosts(listener: socket.socket, roster: Roster, timeout: float) -> dict[int, Channel]:
+class _Deadline:
+    """Logs who is missing from time to time, and raises at the time-out."""
+
+    def __init__(self, members: HostList, timeout: float) -> None:
+        self._members, self._timeout = members, timeout
+        self._started = time.monotonic()
+        self._next_notice = NOTICE_SECONDS
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started
+
+    def check(self, missing: list[int], detail: str = "") -> None:
+        if self.elapsed > self._timeout:
+            raise RuntimeError(
+                f"{self._members.describe(missing)} did not start within {self._timeout:g} s."
+                f"{detail} Check that every task was started and can reach the chief's port, or "
+                "allow more time with startup_timeout= or REPLICAX_STARTUP_TIMEOUT."
+            )
+        if self.elapsed > self._next_notice:
+            self._next_notice *= 2
+            hosts = self._members.describe(missing)
+            _logger.warning("Waiting for %s to start (%.0f s).%s", hosts, self.elapsed, detail)
+
+
+def gather_hosts(
+    listener: socket.socket, members: HostList, timeout: float
+) -> dict[int, JsonSocket]:
     """On the chief: waits for all other hosts, and returns a channel to each by its index."""
-    clock = _Clock(roster, timeout)
-    present: dict[int, Channel] = {}
-    expected = set(range(1, len(roster.names)))
+    deadline = _Deadline(members, timeout)
+    present: dict[int, JsonSocket] = {}
+    expected = set(range(1, len(members.names)))
     with selectors.DefaultSelector() as selector:
         selector.register(listener, selectors.EVENT_READ)
         try:
             told, told_at = expected, 0.0
             while missing := expected - present.keys():
                 if missing != told and time.monotonic() > told_at + _TICK_SECONDS:
-                    _tell(present.values(), {"kind": "missing", "hosts": sorted(missing)})
+                    _send_all(present.values(), {"kind": "missing", "hosts": sorted(missing)})
                     told, told_at = missing, time.monotonic()
-                clock.check(sorted(missing))
+                deadline.check(sorted(missing))
                 for key, _ in selector.select(_TICK_SECONDS):
-                    _attend(key.fileobj, selector, present, roster)
+                    _admit(key.fileobj, selector, present, members)
         except BaseException as error:
-            _tell(present.values(), {"kind": "refused", "why": str(error) or "The chief gave up."})
+            _send_all(
+                present.values(), {"kind": "refused", "why": str(error) or "The chief gave up."}
+            )
             present.clear()
             raise
         finally:
@@ -52,63 +80,69 @@ def gather_hosts(listener: socket.socket, roster: Roster, timeout: float) -> dic
     return present
 
 
-def report_to_chief(roster: Roster, timeout: float) -> tuple[Channel, list[Message]]:
-    """On the other hosts: returns the channel to the chief, and what came after its go-ahead."""
-    clock = _Clock(roster, timeout)
+def report_to_chief(members: HostList, timeout: float) -> JsonSocket:
+    """On the other hosts: returns the connection to the chief, once all hosts are there."""
+    deadline = _Deadline(members, timeout)
     while True:
         try:
-            connection = socket.create_connection(roster.addresses[0], min(timeout, 5))
+            channel = JsonSocket(socket.create_connection(members.addresses[0], min(timeout, 5)))
         except OSError as error:
-            clock.check([0], f" Connecting to it gives: {error.strerror or error}.")
+            deadline.check([0], f" Connecting to it gives: {error.strerror or error}.")
         else:
-            channel = Channel(connection)
-            try:
-                if (rest := _await_go_ahead(channel, roster, clock)) is not None:
-                    return channel, rest
-            except BaseException:
-                channel.close()
-                raise
-            channel.close()
-            clock.check([0], " Something else answers at its port.")
-        time.sleep(_RETRY_SECONDS * (1 + min(clock.elapsed, 20)))
+            with contextlib.ExitStack() as cleanup:
+                cleanup.callback(channel.close)
+                if _await_go_ahead(channel, members, deadline):
+                    cleanup.pop_all()
+                    return channel
+            deadline.check([0], " Something else answers at its port.")
+        time.sleep(_RETRY_SECONDS * (1 + min(deadline.elapsed, 20)))
 
 
-def _await_go_ahead(channel: Channel, roster: Roster, clock: _Clock) -> list[Message] | None:
-    channel.send({"kind": "hello", "index": roster.index, "cluster": _digest(roster)})
+def _await_go_ahead(channel: JsonSocket, members: HostList, deadline: _Deadline) -> bool:
+    """False if the peer closes the connection, or does not speak our protocol."""
+    channel.send({"kind": "hello", "index": members.index, "cluster": _cluster_digest(members)})
     missing = [0]
     while True:
         if select.select([channel], [], [], _TICK_SECONDS)[0]:
-            if (messages := channel.receive()) is None:
-                return None
-            for position, message in enumerate(messages):
-                if message["kind"] == "go":
-                    return messages[position + 1 :]
-                if message["kind"] == "refused":
-                    raise RuntimeError(message["why"])
-                missing = message.get("hosts", missing)
-        clock.check(missing)
+            # Reading byte by byte leaves all that follows "go" in the socket, for `HubClient`.
+            match channel.receive(size=1):
+                case None:
+                    return False
+                case [{"kind": "go"}]:
+                    return True
+                case [{"kind": "refused", "why": why}]:
+                    raise RuntimeError(why)
+                case [{"kind": "missing", "hosts": hosts}]:
+                    missing = hosts
+        deadline.check(missing)
 
 
-def _attend(
-    source: object, selector: selectors.BaseSelector, present: dict[int, Channel], roster: Roster
+def _admit(
+    source: object,
+    selector: selectors.BaseSelector,
+    present: dict[int, JsonSocket],
+    members: HostList,
 ) -> None:
     """Accepts a connection or reads its greeting. Strangers, such as health probes, are dropped."""
     if isinstance(source, socket.socket):
-        selector.register(Channel(source.accept()[0]), selectors.EVENT_READ)
+        selector.register(JsonSocket(source.accept()[0]), selectors.EVENT_READ)
         return
-    assert isinstance(source, Channel)
-    messages = source.receive(_LONGEST_GREETING)
+    assert isinstance(source, JsonSocket)
+    messages = source.receive(limit=_LONGEST_GREETING)
     if messages == []:
         return
     if messages and messages[0]["kind"] == "hello":
-        index, chief = messages[0].get("index", -1), roster.list_hosts([0])
-        if messages[0].get("cluster") != _digest(roster) or index not in range(len(roster.names)):
+        index, chief = messages[0].get("index", -1), members.describe([0])
+        if messages[0].get("cluster") != _cluster_digest(members) or index not in range(
+            len(members.names)
+        ):
             why = (
                 f"This process and {chief} were given different clusters; the chief's has "
-                f"{roster.list_hosts(range(len(roster.names)))}. Give every task the same one."
+                f"{members.describe(range(len(members.names)))}. Give every task the same one."
             )
         elif index == 0 or index in present:
-            why = f"Two processes say they are {roster.names[index]}. Give each its own task index."
+            name = members.names[index]
+            why = f"Two processes say they are {name}. Give each its own task index."
         else:
             present[index] = source
             return
@@ -120,35 +154,12 @@ def _attend(
     source.close()
 
 
-def _tell(channels: Iterable[Channel], message: Message) -> None:
+def _send_all(channels: Iterable[JsonSocket], message: Message) -> None:
     for channel in channels:
         channel.send(message)
 
 
-def _digest(roster: Roster) -> str:
+def _cluster_digest(members: HostList) -> str:
     # Host names are left out: behind NAT, tasks know each other by different ones.
-    ports = [address.port for address in roster.addresses]
-    return hashlib.sha256(repr((roster.names, ports)).encode()).hexdigest()
-
-
-class _Clock:
-    def __init__(self, roster: Roster, timeout: float) -> None:
-        self._roster, self._timeout = roster, timeout
-        self._started = time.monotonic()
-        self._next_notice = NOTICE_SECONDS
-
-    @property
-    def elapsed(self) -> float:
-        return time.monotonic() - self._started
-
-    def check(self, missing: list[int], detail: str = "") -> None:
-        if self.elapsed > self._timeout:
-            raise RuntimeError(
-                f"{self._roster.list_hosts(missing)} did not start within {self._timeout:g} s."
-                f"{detail} Check that every task was started and can reach the chief's port, or "
-                "allow more time with startup_timeout= or REPLICAX_STARTUP_TIMEOUT."
-            )
-        if self.elapsed > self._next_notice:
-            self._next_notice *= 2
-            hosts = self._roster.list_hosts(missing)
-            _logger.warning("Waiting for %s to start (%.0f s).%s", hosts, self.elapsed, detail)
+    ports = [address.port for address in members.addresses]
+    return hashlib.sha256(repr((members.names, ports)).encode()).hexdigest()

@@ -1,7 +1,7 @@
-"""Joins this process to its job: the roll call, `jax.distributed`, and the checks between hosts."""
+"""Joins this process to its job: the rendezvous, `jax.distributed` and the side channel."""
 
-from __future__ import annotations
-
+import dataclasses
+import os
 import signal
 import socket
 import threading
@@ -10,27 +10,35 @@ from typing import Any
 
 import jax
 
+from replicax.cluster import hardware
 from replicax.cluster.address import Address, listen, parse_address
 from replicax.cluster.resolvers import ClusterResolver
-from replicax.cluster.roles import Roster, read_roster
+from replicax.cluster.roles import HostList, training_hosts
 from replicax.cluster.slurm import SlurmClusterResolver, slurm_task_count
 from replicax.cluster.tf_config import TFConfigClusterResolver
+from replicax.cluster.tpu import TPUClusterResolver
 from replicax.core import jax_compat
 from replicax.core.hosts import Hosts
-from replicax.multihost.channel import Channel
 from replicax.multihost.hosts import ClusterHosts
 from replicax.multihost.hub import Hub
-from replicax.multihost.hub_client import Link
+from replicax.multihost.hub_client import HubClient
+from replicax.multihost.json_socket import JsonSocket
 from replicax.multihost.rendezvous import gather_hosts, report_to_chief
 from replicax.multihost.timeouts import Timeouts, whole_seconds
 
-_ROLL_CALL_KEY = "replicax/roll_call_port"
+_PORT_KEY = "replicax/rendezvous_port"
 
 
-class _Job:
-    roster: Roster | None = None  # None where JAX found the cluster.
-    hosts: ClusterHosts | None = None
-    has_devices = False
+@dataclasses.dataclass
+class Job:
+    """The job of several processes that this one has joined. JAX allows one in a process."""
+
+    hosts: ClusterHosts
+    members: HostList | None  # None if `jax.distributed` was started without a resolver.
+    has_devices: bool = False
+
+
+_job: Job | None = None
 
 
 def default_resolver() -> ClusterResolver:
@@ -43,52 +51,64 @@ def default_resolver() -> ClusterResolver:
 
 def current_hosts() -> Hosts:
     """The hosts that this process has joined, or else itself alone."""
-    return _Job.hosts or Hosts()
+    return _job.hosts if _job else Hosts()
 
 
 def has_peers() -> bool:
     """Whether this process belongs to a synchronous job of several, joined yet or not."""
-    if _Job.hosts is not None or jax.distributed.is_initialized():
+    if _job or jax.distributed.is_initialized():
         return jax_compat.distributed_job()[1] > 1
     resolver = default_resolver()
-    return "ps" not in resolver.cluster_spec().jobs and read_roster(resolver) is not None
+    return "ps" not in resolver.cluster_spec().jobs and training_hosts(resolver) is not None
 
 
 def start(resolver: ClusterResolver, timeouts: Timeouts) -> Hosts:
     """Connects to the other hosts, unless that is done already, and starts JAX on all devices."""
-    hosts = connect(resolver, timeouts)
-    if isinstance(hosts, ClusterHosts) and not _Job.has_devices:
-        hosts.renumber(jax.process_index())
+    if (job := connect(resolver, timeouts)) and not job.has_devices:
+        job.hosts.renumber(jax.process_index())
         if jax.default_backend() == "cpu":
             # gloo matches messages by a hash of the program, source lines and paths included, so
             # hosts that reached one function from different lines would wait for ever.
             jax.config.update("jax_traceback_in_locations_limit", 0)
-        _Job.has_devices = True
-    return hosts
+        job.has_devices = True
+    return current_hosts()
 
 
-def connect(resolver: ClusterResolver, timeouts: Timeouts) -> Hosts:
-    """Like `start`, but leaves JAX's backend to start later."""
+def connect(resolver: ClusterResolver, timeouts: Timeouts) -> Job | None:
+    """Joins the job, if there is one, and leaves JAX's backend to start later."""
+    global _job
     if not isinstance(resolver, ClusterResolver):
         raise TypeError(
             f"The cluster resolver is {resolver!r:.80}, which is no resolver. Leave it out, or "
             "pass one such as `rx.SimpleClusterResolver(cluster_spec, task_type=, task_id=)`."
         )
-    roster = read_roster(resolver)
-    if _Job.hosts is not None:
-        if roster and _Job.roster not in (None, roster):
-            raise RuntimeError(
-                f"This process is {_describe(_Job.roster)} already, and cannot also be "
-                f"{_describe(roster)}. JAX joins one cluster in a process: start a new process."
-            )
-    elif jax.distributed.is_initialized():
-        _adopt(roster, timeouts)
-    elif roster:
-        _join(roster, timeouts)
-    return current_hosts()
+    members = training_hosts(resolver)
+    if _job is None and jax.distributed.is_initialized():
+        _job = _adopt(members, timeouts)
+    elif _job is None and members:
+        _job = _join(members, timeouts)
+    elif _job and _job.members and members not in (None, _job.members):
+        raise RuntimeError(
+            f"This process is {_job.members} already, and cannot also be {members}. JAX joins "
+            "one cluster in a process: start a new process."
+        )
+    return _job
 
 
-def require_fresh_jax(job: str) -> None:
+def detect_pod(resolver: ClusterResolver, timeouts: Timeouts) -> None:
+    """Lets JAX find the other hosts, on a real TPU host whose environment does not list them."""
+    unlisted = isinstance(resolver, TPUClusterResolver) and not resolver.cluster_spec()
+    if not unlisted or not hardware.uses_tpu() or jax.distributed.is_initialized():
+        return
+    if jax_compat.backend_started() and jax.process_count() == 1:
+        return  # One host, as in a notebook that has used JAX already.
+    if "TPU_SKIP_MDS_QUERY" in os.environ and "TPU_WORKER_HOSTNAMES" not in os.environ:
+        return  # Neither the metadata server nor the environment can list the hosts.
+    _require_fresh_jax("a TPU pod")
+    _initialize_jax(timeouts)
+
+
+def _require_fresh_jax(job: str) -> None:
     if jax_compat.backend_started():
         raise RuntimeError(
             f"This process belongs to {job}, but JAX has already started on this host alone. Move "
@@ -97,7 +117,7 @@ def require_fresh_jax(job: str) -> None:
         )
 
 
-def initialize_jax(timeouts: Timeouts, **job: Any) -> None:
+def _initialize_jax(timeouts: Timeouts, **job: Any) -> None:
     """`jax.distributed.initialize`, which leaves SIGTERM as it was."""
     handler = signal.getsignal(signal.SIGTERM)
     jax.distributed.initialize(
@@ -110,78 +130,79 @@ def initialize_jax(timeouts: Timeouts, **job: Any) -> None:
         signal.signal(signal.SIGTERM, handler)
 
 
-def _join(roster: Roster, timeouts: Timeouts) -> None:
-    require_fresh_jax(f"a cluster of {len(roster.names)} processes")
-    chief = roster.addresses[0]
-    # Only the chief needs its port, but one in use shows a task that is running twice.
-    with listen(roster.addresses[roster.index]) as listener:
-        hosts, own_ip = _meet(listener, roster, timeouts)
-    if roster.index:
+def _join(members: HostList, timeouts: Timeouts) -> Job:
+    _require_fresh_jax(f"a cluster of {len(members.names)} processes")
+    chief = members.addresses[0]
+    # Only the chief needs its port, but binding it on every host detects a task that runs twice.
+    with listen(members.addresses[members.index]) as listener:
+        hosts, own_ip = _meet(listener, members, timeouts)
+    if members.index:
         _await_service(chief, timeouts.startup)
-    initialize_jax(
+    _initialize_jax(
         timeouts,
         coordinator_address=str(chief),
-        num_processes=len(roster.names),
-        process_id=roster.index,
+        num_processes=len(members.names),
+        process_id=members.index,
         cluster_detection_method="deactivate",
         coordinator_bind_address=str(chief) if chief.is_loopback else None,
     )
     if own_ip:
         jax_compat.bind_cpu_collectives(own_ip)
-    _Job.roster, _Job.hosts = roster, hosts
+    return Job(hosts, members)
 
 
-def _adopt(roster: Roster | None, timeouts: Timeouts) -> None:
-    """Adds the checks between hosts to a `jax.distributed` job that is running already."""
+def _adopt(members: HostList | None, timeouts: Timeouts) -> Job | None:
+    """Adds the side channel to a `jax.distributed` job that is running already."""
     coordinator, count, index, store = jax_compat.distributed_job()
-    if roster and len(roster.names) != count:
+    if members and len(members.names) != count:
         raise RuntimeError(
             f"jax.distributed was started with {count} processes, but the cluster lists "
-            f"{len(roster.names)}. Remove the call to `jax.distributed.initialize`: the strategy "
+            f"{len(members.names)}. Remove the call to `jax.distributed.initialize`: the strategy "
             "makes it."
         )
     if count == 1:
-        return
+        return None
     host = parse_address(coordinator).explicit().host
     with listen(Address(host, 0)) as listener:
         if index == 0:
-            store.key_value_set(_ROLL_CALL_KEY, str(listener.getsockname()[1]))
+            store.key_value_set(_PORT_KEY, str(listener.getsockname()[1]))
         milliseconds = 1000 * whole_seconds(timeouts.startup)
         try:
-            port = store.blocking_key_value_get(_ROLL_CALL_KEY, milliseconds)
+            port = store.blocking_key_value_get(_PORT_KEY, milliseconds)
         except RuntimeError:
             raise RuntimeError(
                 f"Process 0 did not make its strategy within {timeouts.startup:g} s. Every "
                 "process must make one."
             ) from None
         names = tuple(f"process {i}" for i in range(count))
-        met = Roster(names, (Address(host, int(port)),), index)
-        _Job.hosts, _ = _meet(listener, met, timeouts)
+        met = HostList(names, (Address(host, int(port)),), index)
+        hosts, _ = _meet(listener, met, timeouts)
+    return Job(hosts, None)
 
 
 def _meet(
-    listener: socket.socket, roster: Roster, timeouts: Timeouts
+    listener: socket.socket, members: HostList, timeouts: Timeouts
 ) -> tuple[ClusterHosts, str | None]:
-    """Holds the roll call. Also returns an IP address at which all other hosts can reach this."""
-    if roster.index:
-        channel, received = report_to_chief(roster, timeouts.startup)
+    """Holds the rendezvous. Also returns an IP address at which all other hosts can reach this."""
+    if members.index:
+        channel = report_to_chief(members, timeouts.startup)
         sockets = [channel.socket]
     else:
-        others = gather_hosts(listener, roster, timeouts.startup)
-        channel, hub_end = map(Channel, socket.socketpair())
-        received, sockets = [], [other.socket for other in others.values()]
+        others = gather_hosts(listener, members, timeouts.startup)
+        channel, hub_end = map(JsonSocket, socket.socketpair())
+        sockets = [other.socket for other in others.values()]
         for other in others.values():
             other.send({"kind": "go"})
-        hub = Hub([hub_end, *(others[i] for i in sorted(others))], roster.names, timeouts)
+        hub = Hub([hub_end, *(others[i] for i in sorted(others))], members.names, timeouts)
         threading.Thread(target=hub.serve, name="replicax-hub", daemon=True).start()
     ips = {Address(s.getsockname()[0].removeprefix("::ffff:"), 0) for s in sockets}
-    all_local = roster.addresses[0].is_loopback
+    all_local = members.addresses[0].is_loopback
     own_ip = min((ip.host for ip in ips if all_local or not ip.is_loopback), default=None)
-    return ClusterHosts(Link(channel, roster.names, roster.index, timeouts), received), own_ip
+    return ClusterHosts(HubClient(channel, members.names, members.index, timeouts)), own_ip
 
 
 def _await_service(address: Address, timeout: float) -> None:
-    """JAX's client would sleep for a second if its first attempt came too early."""
+    """Waits for JAX's service, whose client sleeps for a second after a failed attempt."""
     deadline = time.monotonic() + min(timeout, 5)
     while time.monotonic() < deadline:
         try:
@@ -190,8 +211,3 @@ def _await_service(address: Address, timeout: float) -> None:
             time.sleep(0.01)
         else:
             return
-
-
-def _describe(roster: Roster | None) -> str:
-    assert roster is not None
-    return f"{roster.list_hosts([roster.index])} of {len(roster.names)} processes"

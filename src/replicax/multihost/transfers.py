@@ -1,6 +1,8 @@
-"""Moves whole arrays between hosts, over the devices' own interconnect."""
+"""Broadcasts whole arrays between hosts, bit for bit, over the devices' own interconnect.
 
-from __future__ import annotations
+`multihost_utils.broadcast_one_to_all` compiles for every new shape, turns -0.0 into 0.0 and needs
+the same number of devices on every host. This adds 32-bit words in a few fixed sizes.
+"""
 
 import functools
 from collections.abc import Callable
@@ -14,8 +16,7 @@ from replicax.core.devices import Device
 from replicax.core.mesh import ReplicaMesh, outside_user_mesh
 
 _WORD = np.dtype(np.uint32)
-# Arrays travel as words in pieces of a few sizes, which bounds both memory and compilations.
-_PIECE_WORDS = (1 << 8, 1 << 14, 1 << 18, 1 << 22)
+_MESSAGE_WORDS = (1 << 8, 1 << 14, 1 << 18, 1 << 22)
 
 
 def from_first_host(value: Any) -> Any:
@@ -31,7 +32,8 @@ def send_bits(value: Any | None, like: Any, add: Callable[[np.ndarray], np.ndarr
         return jax.random.wrap_key_data(data, dtype=like.dtype)
     size = -(-like.size * like.dtype.itemsize // _WORD.itemsize)
     words = np.zeros(size, _WORD) if value is None else _to_words(np.asarray(value))
-    return _from_words(add(words) if size else words, like)
+    data = (add(words) if size else words).view(np.uint8)
+    return data[: like.size * like.dtype.itemsize].view(like.dtype).reshape(like.shape)
 
 
 def one_device_each() -> list[Device]:
@@ -46,25 +48,21 @@ def _to_words(array: np.ndarray) -> np.ndarray:
     return data.view(_WORD)
 
 
-def _from_words(words: np.ndarray, like: Any) -> np.ndarray:
-    data = words.view(np.uint8)[: like.size * like.dtype.itemsize]
-    return data.view(like.dtype).reshape(like.shape)
-
-
 @outside_user_mesh
 def _add_over_hosts(words: np.ndarray) -> np.ndarray:
-    processes, add = _program()
-    piece = next((size for size in _PIECE_WORDS if size >= words.size), _PIECE_WORDS[-1])
-    result = np.empty(words.shape, _WORD)
+    replicas, add = _program()
+    size = next((size for size in _MESSAGE_WORDS if size >= words.size), _MESSAGE_WORDS[-1])
+    zeros, result = [np.zeros(size, _WORD)] * (jax.local_device_count() - 1), np.empty_like(words)
     with jax.core.eval_context():
-        for start in range(0, words.size, piece):
-            part = words[start : start + piece]
-            rows = processes.stack([arrays.pad_to(part, (piece,))])
-            result[start : start + piece] = np.asarray(add(rows))[: part.size]
+        for start in range(0, words.size, size):
+            message = words[start : start + size]
+            rows = replicas.stack([arrays.pad_to(message, (size,)), *zeros])
+            result[start : start + size] = np.asarray(add(rows))[: message.size]
     return result
 
 
 @functools.cache
-def _program() -> tuple[ReplicaMesh, Any]:
-    processes = ReplicaMesh.over(one_device_each())
-    return processes, jax.jit(lambda rows: rows.sum(0, _WORD), out_shardings=processes.replicated)
+def _program() -> tuple[ReplicaMesh, Callable[[jax.Array], jax.Array]]:
+    # All devices take part, as in JAX's own broadcast: a TPU may not run a program on fewer.
+    replicas = ReplicaMesh.over(jax.devices())
+    return replicas, jax.jit(lambda rows: rows.sum(0, _WORD), out_shardings=replicas.replicated)

@@ -3,14 +3,13 @@
 It has no clock, socket or thread of its own: the hub feeds it and acts on what it finds.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from replicax.cluster.roles import join_names
+from replicax.core.hosts import Ticket
 from replicax.multihost.timeouts import NOTICE_SECONDS, Timeouts
 
 PROGRAMS = "programs"
@@ -22,7 +21,8 @@ TRACE_CHECKSUM = ", traced as "
 _DEADLOCK_SECONDS = 5.0
 _SHOWN_CHARACTERS = 600
 
-Round = tuple[str, int]
+# For each incomplete round, the values of the hosts that have joined it.
+OpenRounds = Mapping[Ticket, Mapping[int, object]]
 
 
 class Wait(NamedTuple):
@@ -34,11 +34,11 @@ class Wait(NamedTuple):
     expected: str | None = None
 
     @property
-    def round(self) -> Round:
-        return self.topic, self.number
+    def round(self) -> Ticket:
+        return Ticket(self.topic, self.number)
 
 
-class Status(NamedTuple):
+class HostStatus(NamedTuple):
     """What a host last said about itself."""
 
     programs: int = 0
@@ -51,7 +51,7 @@ class Status(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """Something to say. `culprits` are the hosts that caused a fatal one."""
+    """A warning, or if `fatal` the job's failure. `culprits` are the hosts that caused it."""
 
     text: str
     fatal: bool = False
@@ -60,7 +60,7 @@ class Finding:
 
 @dataclasses.dataclass
 class _Stall:
-    mark: object
+    mark: object  # Changes when there is progress.
     since: float
     next_notice: float
 
@@ -70,19 +70,19 @@ class Watchdog:
 
     def __init__(self, names: Sequence[str], timeouts: Timeouts, now: float) -> None:
         self._names, self._timeouts = names, timeouts
-        self._statuses = [Status()] * len(names)
+        self._statuses = [HostStatus()] * len(names)
         self._heard = [now] * len(names)
         self._called_silent: set[int] = set()
         self._stalls: dict[int, _Stall] = {}
-        self._deadlocked_since: dict[Round, float] = {}
+        self._deadlocked_since: dict[Ticket, float] = {}
         self._running = _Stall(None, now, min(NOTICE_SECONDS, timeouts.stuck / 2))
 
-    def hear(self, host: int, status: Status, now: float) -> None:
+    def hear(self, host: int, status: HostStatus, now: float) -> None:
         self._statuses[host], self._heard[host] = status, now
         self._called_silent.discard(host)
 
-    def inspect(self, open_rounds: Mapping[Round, Mapping[int, Any]], now: float) -> list[Finding]:
-        """`open_rounds` has, for each incomplete round, the hosts that have joined it."""
+    def inspect(self, open_rounds: OpenRounds, now: float) -> list[Finding]:
+        """The warnings and failures that are due now."""
         waits = {
             host: status.wait
             for host, status in enumerate(self._statuses)
@@ -96,14 +96,12 @@ class Watchdog:
         )
         return [finding for finding in findings if finding]
 
-    def _divergence(
-        self, waits: dict[int, Wait], open_rounds: Mapping[Round, Mapping[int, Any]], now: float
-    ) -> Finding | None:
-        """A round that some host has gone past, or will never reach because it waits in another."""
+    def _divergence(self, waits: dict[int, Wait], rounds: OpenRounds, now: float) -> Finding | None:
+        """Finds a deadlock: a round that a host has gone past, or misses as it waits in another."""
         earlier, self._deadlocked_since = self._deadlocked_since, {}
         for key, waiter in {wait.round: host for host, wait in waits.items()}.items():
             wait, programs = waits[waiter], self._statuses[waiter].programs
-            absent = [host for host in range(len(self._names)) if host not in open_rounds[key]]
+            absent = [host for host in range(len(self._names)) if host not in rounds[key]]
             past = [host for host in absent if self._statuses[host].programs > programs]
             if not past and len(waits) < len(self._names):
                 continue
@@ -120,7 +118,7 @@ class Watchdog:
         return None
 
     def _silence(self, now: float) -> Finding | None:
-        """Only names the host. JAX's heartbeat ends the job, as a held GIL cannot starve it."""
+        """Warns of silent hosts. Ending the job is left to JAX's heartbeat, which needs no GIL."""
         limit = self._timeouts.silence
         silent = {host for host, heard in enumerate(self._heard) if now - heard > limit}
         silent -= self._called_silent | {h for h, s in enumerate(self._statuses) if s.compiling}
@@ -129,19 +127,17 @@ class Watchdog:
         self._called_silent |= silent
         return Finding(describe_silence(self._list(sorted(silent)), self._timeouts))
 
-    def _stall(
-        self, waits: dict[int, Wait], open_rounds: Mapping[Round, Mapping[int, Any]], now: float
-    ) -> Finding | None:
-        """Hosts that others wait for, that wait for nobody, and that make no progress."""
+    def _stall(self, waits: dict[int, Wait], rounds: OpenRounds, now: float) -> Finding | None:
+        """Finds stuck hosts: others wait for them, but they neither wait nor make progress."""
         least = min(status.programs for status in self._statuses)
         ahead = {host for host, status in enumerate(self._statuses) if status.programs > least}
         waiting = sorted(ahead | waits.keys())
-        rounds = {wait.round for wait in waits.values()}
+        tickets = {wait.round for wait in waits.values()}
         earlier, self._stalls = self._stalls, {}
         for host, status in enumerate(self._statuses):
-            awaited = ahead or any(host not in open_rounds[key] for key in rounds)
+            awaited = ahead or any(host not in rounds[key] for key in tickets)
             if awaited and host not in waiting and not status.compiling:
-                mark = (status.programs, sorted(rounds) if not ahead else None)
+                mark = (status.programs, sorted(tickets) if not ahead else None)
                 stall = earlier.get(host)
                 if stall is None or stall.mark != mark:
                     stall = _Stall(mark, now, min(NOTICE_SECONDS, self._timeouts.stuck / 2))
@@ -162,7 +158,7 @@ class Watchdog:
         )
 
     def _endless_program(self, now: float) -> Finding | None:
-        """All hosts have started the same programs, and the devices do not finish them."""
+        """Finds a program that all hosts have started, and that the devices do not finish."""
         counts, stall = {status.programs for status in self._statuses}, self._running
         running = [host for host, status in enumerate(self._statuses) if status.running]
         is_stalled = running and len(counts) == 1 and not any(s.compiling for s in self._statuses)
@@ -172,7 +168,7 @@ class Watchdog:
         fatal = seconds >= self._timeouts.stuck
         if not fatal and seconds < stall.next_notice:
             return None
-        stall.next_notice *= 2  # For good, so that a job of long steps is told only once.
+        stall.next_notice *= 2  # Never reset, so that a job of long steps is warned only once.
         places = {host: f"is at {status.where}" for host, status in enumerate(self._statuses)}
         text = (
             f"The devices of {self._list(running)} have been waiting or working for {seconds:.0f} "
@@ -222,6 +218,14 @@ def describe_mismatch(names: Sequence[str], doing: Mapping[int, str]) -> str:
     return (
         "The hosts disagree on what to do next, and would be waiting for each other for ever:\n"
         f"{tabulate(names, doing)}\n{_SAME_TRACE if only_traces_differ else _ALL_HOSTS}"
+    )
+
+
+def describe_loss(name: str) -> str:
+    """The error for a host whose connection closed."""
+    return (
+        f"{name} died or lost its connection, so the job cannot go on. Its own log has the cause; "
+        "a process that runs out of memory is killed without one. Restart from the last checkpoint."
     )
 
 

@@ -119,11 +119,11 @@ class LocalCluster(SimpleClusterResolver):
     def __reduce__(self) -> tuple[type, tuple[ClusterSpec]]:
         return SimpleClusterResolver, (self.cluster_spec(),)
 
-    def _task(self, job_name: str, task_index: int) -> processes.Task:
+    def _task(self, job_name: str, task_index: int) -> processes.ProcessSpec:
         self.cluster_spec().task_address(job_name, task_index)
         return self._tasks[job_name, int(task_index)]
 
-    def _wait_until_listening(self, task: processes.Task) -> None:
+    def _wait_until_listening(self, task: processes.ProcessSpec) -> None:
         address = parse_address(self.cluster_spec().task_address(task.job, task.index))
         deadline = time.monotonic() + _START_SECONDS
         while task.name in self._keeper.pids:
@@ -144,13 +144,15 @@ class _Keeper:
 
     def __init__(self) -> None:
         self.pids: dict[str, int] = {}
-        self._requests: queue.SimpleQueue[tuple[processes.Task, concurrent.futures.Future[None]]]
+        self._requests: queue.SimpleQueue[
+            tuple[processes.ProcessSpec, concurrent.futures.Future[None]]
+        ]
         self._requests = queue.SimpleQueue()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="replicax cluster", daemon=True)
         self._thread.start()
 
-    def start(self, task: processes.Task) -> None:
+    def start(self, task: processes.ProcessSpec) -> None:
         started: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._requests.put((task, started))
         started.result()

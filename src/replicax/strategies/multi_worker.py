@@ -1,7 +1,6 @@
 """`MultiWorkerMirroredStrategy`: synchronous training on the devices of several processes."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -9,6 +8,7 @@ from jax.sharding import Mesh
 
 from replicax.cluster.resolvers import ClusterResolver
 from replicax.collectives import combining
+from replicax.core.devices import Device
 from replicax.core.enums import ReduceOp
 from replicax.core.hosts import Hosts
 from replicax.core.mesh import DEFAULT_AXIS_NAME, AxisName, ReplicaMesh
@@ -47,7 +47,7 @@ class MultiWorkerMirroredStrategy(Strategy):
     def __init__(
         self,
         cluster_resolver: ClusterResolver | None = None,
-        communication_options: Any = None,
+        communication_options: object = None,
         *,
         variable_partitioner: Partitioner | None = None,
         mesh: MeshLike | None = None,
@@ -71,7 +71,10 @@ class MultiWorkerMirroredStrategy(Strategy):
 
 
 def replicas_on_hosts(
-    hosts: Hosts, mesh: MeshLike | None, axis_name: AxisName, devices: Callable[[], Any]
+    hosts: Hosts,
+    mesh: MeshLike | None,
+    axis_name: AxisName,
+    devices: Callable[[], Sequence[Device]],
 ) -> ReplicaMesh:
     """The replicas of `mesh`, or else one on each of `devices()`, once all hosts agree on them."""
     if callable(mesh) and not isinstance(mesh, Mesh):
@@ -100,7 +103,7 @@ def _connect_devices(replicas: ReplicaMesh) -> None:
     combining.reducer(spec, ReduceOp.SUM, None)(zeros).block_until_ready()
 
 
-def _check_communication(options: Any) -> None:
+def _check_communication(options: object) -> None:
     """Takes a name, or TensorFlow's `CommunicationOptions` or enum."""
     implementation = getattr(options, "implementation", options)
     name = getattr(implementation, "name", implementation)

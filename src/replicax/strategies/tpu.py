@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import jax
 
@@ -21,9 +20,20 @@ from replicax.variables.partitioners import Partitioner, require_partitioner
 class TPUStrategy(Strategy):
     """One replica on each TPU device, in the order of the chips. Run the script on every host.
 
-    `devices` chooses the TPU devices. They may be those of `jax.experimental.topologies`, for
-    which steps can be compiled on a machine with no TPU. The other keyword arguments are those of
-    `MultiWorkerMirroredStrategy`. In place of TensorFlow's `device_assignment`, pass a `mesh`.
+    Args:
+        tpu_cluster_resolver: By default a `TPUClusterResolver`.
+        device_assignment: Must be None. In place of TensorFlow's assignment, pass a `mesh`.
+        spmd_xla_partitioning: Ignored, since XLA always partitions.
+        devices: By default all. With those of `jax.experimental.topologies`, steps can be
+            compiled on a machine that has no TPU.
+        variable_partitioner: Shards each Variable that has no partitioner of its own.
+        mesh: In place of `devices`: a mesh, or a function that makes one once all hosts are known.
+        axis_name: The axis, or the axes of `mesh`, along which the replicas lie.
+        startup_timeout: Seconds to wait for all hosts to make their strategy.
+        heartbeat_timeout: Seconds of silence after which a host counts as dead.
+        stuck_timeout: Seconds to wait for a host that is alive and makes no progress.
+        experimental_device_assignment: TensorFlow's spelling of `device_assignment`.
+        experimental_spmd_xla_partitioning: TensorFlow's spelling of `spmd_xla_partitioning`.
     """
 
     def __init__(
@@ -60,7 +70,7 @@ class TPUStrategy(Strategy):
         if given is None:
             tpu.require_tpu()
             resolver = tpu.TPUClusterResolver() if resolver is None else resolver
-            tpu.detect_pod(resolver, timeouts)
+            startup.detect_pod(resolver, timeouts)
             hosts = startup.start(resolver, timeouts)
         elif jax.distributed.is_initialized() and _span_this_job(given):
             resolver = tpu.TPUClusterResolver() if resolver is None else resolver
@@ -93,7 +103,7 @@ def in_chip_order(devices: Sequence[Device]) -> list[Device]:
     return ordered
 
 
-def _position(device: Device) -> tuple[Any, ...]:
+def _position(device: Device) -> tuple[int, Sequence[int], int]:
     return getattr(device, "slice_index", 0), device.coords[::-1], device.core_on_chip
 
 

@@ -1,7 +1,5 @@
 """JSON messages, one a line, over a socket between two hosts. Nothing received is executed."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import socket
@@ -20,8 +18,8 @@ def encode(message: Message) -> bytes:
         raise TypeError(f"Hosts can only share JSON-like values, but got {message!r}.") from None
 
 
-class Channel:
-    """Any thread may send; one thread receives."""
+class JsonSocket:
+    """One connection of the side channel. Any thread may send, and one thread receives."""
 
     def __init__(self, connection: socket.socket) -> None:
         if connection.family in (socket.AF_INET, socket.AF_INET6):
@@ -37,10 +35,13 @@ class Channel:
         with self._sending, contextlib.suppress(OSError):
             self.socket.sendall(data)
 
-    def receive(self, limit: float = float("inf")) -> list[Message] | None:
-        """The messages that one read completes; None if the peer has gone or is not one of us."""
+    def receive(self, size: int = 1 << 16, limit: float = float("inf")) -> list[Message] | None:
+        """Reads up to `size` bytes, and returns the messages that they complete.
+
+        None means that the peer has gone, or sent other data or a line of over `limit` bytes.
+        """
         try:
-            data = self.socket.recv(1 << 16)
+            data = self.socket.recv(size)
         except OSError:
             return None
         self._buffer += data
