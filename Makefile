@@ -7,13 +7,16 @@ PYTEST_ARGS ?= -n 2
 
 export TPU_SKIP_MDS_QUERY := 1
 
-.PHONY: demo test lint docs notebooks wheel bench clean
+.PHONY: demo test test-quick lint docs notebooks wheel bench clean
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/replicax demo $(ARGS)
 
 test: $(DEV)/installed
 	$(DEV)/bin/python -m pytest -q $(PYTEST_ARGS)
+
+test-quick: $(DEV)/installed
+	$(DEV)/bin/python -m pytest -q -m "not slow" $(PYTEST_ARGS)
 
 lint: $(DEV)/installed
 	$(DEV)/bin/ruff check .

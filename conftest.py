@@ -1,9 +1,17 @@
 """Settings for the tests and the doctests: eight CPU devices and a strict JAX."""
 
+import gc
 import os
+import sys
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+# Turns off LLVM's optimizer, which tiny arrays do not repay. XLA's own passes still run.
+# Child processes inherit this. The fixture in tests/user_settings.py undoes it.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+# Without cached bytecode, each of the many child processes would compile the library again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +33,22 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# The fixtures whose processes serve many tests, and the group that their tests run in.
+SHARED_JOBS = {"cluster": "servers", "hosts": "hosts", "two_hosts": "hosts", "three_hosts": "hosts"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Gives one xdist worker all the tests of a shared job or of a file, so each starts once."""
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            jobs = [SHARED_JOBS[name] for name in item.fixturenames if name in SHARED_JOBS]
+            item.add_marker(pytest.mark.xdist_group(jobs[0] if jobs else item.path.stem))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The garbage collector need not walk the imported libraries again and again.
 
 
 @pytest.fixture(autouse=True)

@@ -6,9 +6,10 @@ import pytest
 
 @pytest.fixture(autouse=True)
 def user_settings(monkeypatch):
-    """Allows NumPy's broadcasting. Halves compile times, in new processes too, on tiny models."""
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-    jax.config.update("jax_disable_most_optimizations", True)
+    """JAX as users have it, in new processes too: NumPy's broadcasting and every optimization."""
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
     with jax.numpy_rank_promotion("allow"):
         yield
-    jax.config.update("jax_disable_most_optimizations", False)
+    jax.config.update("jax_disable_most_optimizations", before)
