@@ -23,6 +23,9 @@ import replicax as rx
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# Many tests compile the same programs, and a second run compiles almost none.
+jax.config.update("jax_compilation_cache_dir", f"{os.path.dirname(__file__)}/.pytest_cache/jax")
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 settings.register_profile(
     "seeded",
