@@ -10,12 +10,11 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import tensorstore as ts
 from etils import epath
 
+from replicax.checkpoints import orbax_compat
 from replicax.checkpoints.blocks import Block, SavedArray, block_lengths
 from replicax.checkpoints.items import ArrayPath, array_name
 
@@ -81,22 +80,9 @@ class ArrayFiles:
 
     def write_tree(self, paths: Iterable[ArrayPath], names: Iterable[str]) -> None:
         """Writes the pytree's structure. An item among `names` that has no arrays is None."""
-        tree = dict.fromkeys(names) | _nested({path: _Leaf() for path in paths})
-        handlers = ocp.type_handlers
-        handler = ocp.PyTreeCheckpointHandler(
-            use_ocdbt=False,
-            use_zarr3=True,
-            multiprocessing_options=ocp.options.MultiprocessingOptions(jax.process_index()),
-            type_handler_registry=handlers.create_type_handler_registry(
-                (_Leaf, _LeafHandler()),
-                (jax.Array, handlers.ArrayHandler(array_metadata_store=None)),  # Or Orbax warns.
-            ),
-        )
+        tree = dict.fromkeys(names) | _nested({path: orbax_compat.ArrayLeaf() for path in paths})
         self._path.mkdir()
-        try:
-            handler.save(self._path, args=ocp.args.PyTreeSave(tree))
-        finally:
-            handler.close()
+        orbax_compat.write_structure(self._path, tree)
 
     def create(self, arrays: Mapping[ArrayPath, SavedArray]) -> None:
         """Makes each array, with no values yet."""
@@ -127,12 +113,7 @@ class ArrayFiles:
         return list(_results((0, self._open(name, open=True)) for name in names))
 
     def _open(self, name: str, metadata: Any = None, **mode: Any) -> Any:
-        info = ocp.type_handlers.ParamInfo(
-            name=name, parent_dir=self._path, use_zarr3=True, ts_context=self._context
-        )
-        # With this and Orbax's reading options, a file that is missing never reads as zeros.
-        spec = {"store_data_equal_to_fill_value": True}
-        spec |= ocp.type_handlers.get_json_tspec_read(info, use_ocdbt=False)
+        spec = orbax_compat.array_spec(self._path, name)
         spec |= {"metadata": metadata} if metadata else {}
         return ts.open(spec, context=self._context, **mode)
 
@@ -155,17 +136,3 @@ def _nested(leaves: Mapping[ArrayPath, Any]) -> Any:
     if children and all(isinstance(key, int) for key in children):
         return [_nested(children[i]) if i in children else None for i in range(max(children) + 1)]
     return {key: _nested(child) for key, child in children.items()}
-
-
-class _Leaf:
-    """Marks the place of an array in the pytree."""
-
-
-class _LeafHandler(ocp.type_handlers.NumpyHandler):
-    """Has Orbax record a leaf as a NumPy array, which it reads on any hardware."""
-
-    async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
-        return []
-
-    def memory_size(self, values: Any) -> list[tuple[int, int]]:
-        return [(0, 0)] * len(values)

@@ -5,21 +5,22 @@ import os
 import re
 from typing import Any
 
-import orbax.checkpoint as ocp
 from etils import epath
 
+from replicax.checkpoints import orbax_compat
 from replicax.checkpoints.array_files import ArrayFiles
+from replicax.checkpoints.orbax_compat import (
+    COMMIT_FILE,
+    STEP_FILE,
+    TREE,
+    TREE_FILE,
+    UNFINISHED_SUFFIX,
+)
 
 FORMAT_VERSION = 1
 OLDER = "Restore an older step, or move this one away."
 
 _MANIFEST = "replicax.json"
-_TREE = "default"  # Where Orbax's own CheckpointManager looks for a single pytree.
-_ORBAX_STEP_FILE = "_CHECKPOINT_METADATA"
-_ORBAX_TREE_FILE = f"{_TREE}/_METADATA"
-_ORBAX_HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler"
-_COMMIT_FILE = "commit_success.txt"
-_UNFINISHED = ocp.utils.TMP_DIR_SUFFIX
 _STEP_NAME = "0|[1-9][0-9]*"
 
 
@@ -28,9 +29,7 @@ class Folder:
 
     def __init__(self, directory: str) -> None:
         self.path = epath.Path(directory)
-        # Object stores cannot rename a folder, so there a last file marks one as complete.
-        kind = ocp.path.atomicity_defaults.get_default_temporary_path_class(self.path)
-        self._renames = kind is ocp.path.atomicity.AtomicRenameTemporaryPath
+        self._renames = orbax_compat.commits_by_rename(self.path)
 
     def steps(self) -> list[int]:
         """The steps of the complete checkpoints, oldest first."""
@@ -39,24 +38,24 @@ class Folder:
 
     def has(self, step: int) -> bool:
         path = self.path / str(step)
-        return path.is_dir() if self._renames else (path / _COMMIT_FILE).exists()
+        return path.is_dir() if self._renames else (path / COMMIT_FILE).exists()
 
     def _entries(self, pattern: str) -> list[epath.Path]:
         found = self.path.iterdir() if self.path.exists() else ()
         return [path for path in found if re.fullmatch(pattern, path.name)]
 
     def _draft(self, step: int) -> epath.Path:
-        return self.path / f"{step}{_UNFINISHED * self._renames}"
+        return self.path / f"{step}{UNFINISHED_SUFFIX * self._renames}"
 
     def draft_arrays(self, step: int) -> ArrayFiles:
-        return ArrayFiles(self._draft(step) / _TREE)
+        return ArrayFiles(self._draft(step) / TREE)
 
     def arrays(self, step: int) -> ArrayFiles:
-        return ArrayFiles(self.path / str(step) / _TREE)
+        return ArrayFiles(self.path / str(step) / TREE)
 
     def begin(self, step: int) -> None:
         """Makes an empty draft, and removes those of processes that were killed."""
-        for path in self._entries(f"({_STEP_NAME}){re.escape(_UNFINISHED)}"):
+        for path in self._entries(f"({_STEP_NAME}){re.escape(UNFINISHED_SUFFIX)}"):
             path.rmtree()
         self.discard(step)
         self._draft(step).mkdir(parents=True)
@@ -64,13 +63,12 @@ class Folder:
     def commit(self, step: int, items: dict[str, Any]) -> None:
         """Completes a draft whose arrays are all written."""
         draft = self._draft(step)
-        handlers = {_TREE: f"{_ORBAX_HANDLER}.StandardCheckpointHandler"}
         manifest = {"format_version": FORMAT_VERSION, "items": items}
-        (draft / _ORBAX_STEP_FILE).write_text(json.dumps({"item_handlers": handlers}))
+        orbax_compat.write_step_file(draft)
         (draft / _MANIFEST).write_text(json.dumps(manifest, indent=1))
-        for name in (_ORBAX_TREE_FILE, _ORBAX_STEP_FILE, _MANIFEST, _TREE, "."):
+        for name in (TREE_FILE, STEP_FILE, _MANIFEST, TREE, "."):
             self._flush(draft / name)
-        (draft / _COMMIT_FILE).write_text("Complete.\n")
+        (draft / COMMIT_FILE).write_text("Complete.\n")
         if self._renames:
             draft.rename(self.path / str(step))
         self._flush(self.path)
@@ -98,7 +96,7 @@ class Folder:
                 if self._renames:
                     (self.path / str(step)).rename(self._draft(step))
                 else:
-                    (self.path / str(step) / _COMMIT_FILE).unlink()
+                    (self.path / str(step) / COMMIT_FILE).unlink()
                 self.discard(step)
 
     def items(self, step: int) -> dict[str, Any]:
@@ -112,7 +110,7 @@ class Folder:
             )
         if version != FORMAT_VERSION or not isinstance(items, dict):
             raise ValueError(f"its {_MANIFEST} has no valid format version or items. {OLDER}")
-        for name in (_ORBAX_STEP_FILE, _ORBAX_TREE_FILE):
+        for name in (STEP_FILE, TREE_FILE):
             self._read_json(step, name)
         return items
 
