@@ -12,6 +12,10 @@ Shape: TypeAlias = tuple[int, ...]
 
 ARRAY_TYPES = (jax.Array, np.ndarray, np.generic)
 NUMBER_TYPES = (bool, int, float, complex)
+# Common dtypes that JAX never converts, so that hot paths can skip `as_array` for them.
+CANONICAL_DTYPES = frozenset(
+    map(np.dtype, ("float32", "float16", "int32", "uint32", "int8", "uint8", "bool"))
+)
 
 
 def is_key(dtype: Any) -> bool:

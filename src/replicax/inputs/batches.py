@@ -7,36 +7,36 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from replicax.core import arrays
 from replicax.core.arrays import Shape
 from replicax.core.key_bits import to_bits
 
 # The shape and dtype of each leaf of a batch.
-Types: TypeAlias = tuple[tuple[Shape, Any], ...]
-
-_DTYPES_AS_THEY_ARE = frozenset(
-    np.dtype(name) for name in ("float32", "float16", "int32", "uint32", "int8", "uint8", "bool")
-)
+LeafTypes: TypeAlias = tuple[tuple[Shape, Any], ...]
 
 
-class Batch:
-    """One checked item of a source. `number` counts from 1; `source_state` is the one after it."""
+class HostBatch:
+    """One item of a source, checked and copied.
+
+    `number` counts from 1. `source_state` is what the source's `get_state` gave after this item.
+    """
 
     __slots__ = ("leaves", "number", "source_state", "tree", "types")
 
-    def __init__(self, item: Any, number: int, source_state: Any = None) -> None:
+    def __init__(self, item: object, number: int, source_state: Any = None) -> None:
         self.number, self.source_state = number, source_state
         leaves, self.tree = jax.tree_util.tree_flatten(item)
         for index, leaf in enumerate(leaves):
-            if type(leaf) is not np.ndarray or leaf.dtype not in _DTYPES_AS_THEY_ARE:
+            if type(leaf) is not np.ndarray or leaf.dtype not in arrays.CANONICAL_DTYPES:
                 leaves = self._converted(item)
                 break
             leaves[index] = leaf.copy()  # Sources reuse buffers, and devices may share them.
-        self.leaves = leaves
-        self.types: Types = tuple([(leaf.shape, leaf.dtype) for leaf in leaves])
+        self.leaves: list[np.ndarray | jax.Array] = leaves
+        self.types: LeafTypes = tuple([(leaf.shape, leaf.dtype) for leaf in leaves])
 
-    def _converted(self, item: Any) -> list[Any]:
+    def _converted(self, item: object) -> list[np.ndarray | jax.Array]:
         leaves, self.tree = jax.tree_util.tree_flatten(item, arrays.is_number_list)
         if any(type(leaf) is not np.ndarray and isinstance(leaf, Mapping) for leaf in leaves):
             return self._converted(jax.tree.map(_as_dict, item, is_leaf=arrays.is_number_list))
@@ -47,7 +47,7 @@ class Batch:
         return [_own_array(leaf, self.name(index)) for index, leaf in enumerate(leaves)]
 
     def name(self, index: int) -> str:
-        """Names a leaf at the start of a message."""
+        """The start of an error message about leaf `index`."""
         return f"In batch {self.number} of the dataset, {leaf_paths(self.tree)[index]}"
 
     def check_rows(self) -> None:
@@ -75,11 +75,11 @@ class Batch:
         return total
 
 
-def _as_dict(leaf: Any) -> Any:
+def _as_dict(leaf: object) -> object:
     return dict(leaf) if isinstance(leaf, Mapping) else leaf
 
 
-def _own_array(leaf: Any, what: str) -> Any:
+def _own_array(leaf: Any, what: str) -> np.ndarray | jax.Array:
     if isinstance(leaf, jax.Array):
         if not leaf.is_fully_addressable:
             raise ValueError(f"{what} is spread over several hosts. Yield this host's own arrays.")
@@ -96,13 +96,13 @@ def _own_array(leaf: Any, what: str) -> Any:
     return np.array(arrays.as_array(leaf, what))
 
 
-def leaf_paths(tree: Any) -> list[str]:
+def leaf_paths(tree: PyTreeDef) -> list[str]:
     """How a user would write each leaf of a batch with this structure."""
     numbered = tree.unflatten(range(tree.num_leaves))
     return [f"batch{jax.tree_util.keystr(p)}" for p, _ in jax.tree.flatten_with_path(numbered)[0]]
 
 
-def structure_error(subject: str, tree: Any, other: str, other_tree: Any) -> ValueError:
+def structure_error(subject: str, tree: PyTreeDef, other: str, other_tree: PyTreeDef) -> ValueError:
     """The error for two batches of different structures, with the leaves that differ."""
     paths, other_paths = leaf_paths(tree), leaf_paths(other_tree)
     extra = [path for path in paths if path not in other_paths]

@@ -11,10 +11,15 @@ import jax
 
 from replicax.core.hosts import Hosts
 from replicax.core.mesh import ReplicaMesh
-from replicax.inputs.dealers import Dealer, GlobalDealer, ReplicaDealer, replicas_of_hosts
+from replicax.inputs.distributors import (
+    BatchDistributor,
+    GlobalBatchDistributor,
+    ReplicaBatchDistributor,
+    replicas_of_hosts,
+)
 from replicax.inputs.iterator import DistributedIterator
 from replicax.inputs.options import InputContext, InputOptions, InputReplicationMode
-from replicax.inputs.sources import Reader, Source
+from replicax.inputs.sources import DataSource, SourceReader
 
 # All hosts make their datasets in the same order, so a number names one on all of them.
 _dataset_numbers: weakref.WeakKeyDictionary[Hosts, Iterator[int]] = weakref.WeakKeyDictionary()
@@ -26,7 +31,7 @@ class DistributedDataset(Iterable[Any]):
     def __init__(
         self,
         replicas: ReplicaMesh,
-        sources: Sequence[Source],
+        sources: Sequence[DataSource],
         options: InputOptions,
         is_split: bool,
     ) -> None:
@@ -39,12 +44,14 @@ class DistributedDataset(Iterable[Any]):
         self._lengths = None if is_split else hosts.post("dataset lengths", self._own_length())
 
     def __iter__(self) -> DistributedIterator:
-        readers = [Reader(source) for source in self._sources]
+        readers = [SourceReader(source) for source in self._sources]
         size, is_per_host = self._options.per_replica_buffer_size, not self._is_split
-        return DistributedIterator(readers, self._new_dealer, size, self._replicas, is_per_host)
+        return DistributedIterator(
+            readers, self._new_distributor, size, self._replicas, is_per_host
+        )
 
-    def _new_dealer(self, readers: Sequence[Reader]) -> Dealer:
-        cls = GlobalDealer if self._is_split else ReplicaDealer
+    def _new_distributor(self, readers: Sequence[SourceReader]) -> BatchDistributor:
+        cls = GlobalBatchDistributor if self._is_split else ReplicaBatchDistributor
         return cls(self._replicas, readers, self._options, f"{self._name}, pass {next(self._runs)}")
 
     def __len__(self) -> int:
@@ -57,18 +64,18 @@ class DistributedDataset(Iterable[Any]):
                 f"The length of this dataset{dropping} is not known before it is read. Count the "
                 "steps as you iterate, or pass a list."
             )
-        return max(lengths)
+        return max(length or 0 for length in lengths)
 
     def __bool__(self) -> bool:
         return True
 
     @functools.cached_property
-    def _all_lengths(self) -> list[Any]:
+    def _all_lengths(self) -> list[int | None]:
         return self._replicas.hosts.collect(self._lengths, "asks for the length of a dataset")
 
-    def _own_length(self) -> Any:
-        lengths: list[Any] = [source.length() for source in self._sources]
-        if None in lengths:
+    def _own_length(self) -> int | None:
+        lengths = [n for source in self._sources if (n := source.length()) is not None]
+        if len(lengths) < len(self._sources):
             return None
         per_step = 1 if self._is_split else len(self._replicas.local_devices) // len(lengths)
         return -(-max(lengths) // per_step)
@@ -79,9 +86,12 @@ class DistributedDataset(Iterable[Any]):
 
 
 def from_global_batches(
-    replicas: ReplicaMesh, dataset: Any, options: InputOptions | None, drop_remainder: bool
+    replicas: ReplicaMesh,
+    dataset: Iterable[Any],
+    options: InputOptions | None,
+    drop_remainder: bool,
 ) -> DistributedDataset:
-    """`Strategy.distribute_dataset`."""
+    """Implements `Strategy.distribute_dataset`."""
     options = _checked(options)
     if options.replication_mode is InputReplicationMode.PER_REPLICA:
         raise ValueError(
@@ -93,9 +103,11 @@ def from_global_batches(
 
 
 def from_function(
-    replicas: ReplicaMesh, dataset_fn: Callable[[InputContext], Any], options: InputOptions | None
+    replicas: ReplicaMesh,
+    dataset_fn: Callable[[InputContext], Iterable[Any]],
+    options: InputOptions | None,
 ) -> DistributedDataset:
-    """`Strategy.distribute_datasets_from_function`."""
+    """Implements `Strategy.distribute_datasets_from_function`."""
     options = _checked(options)
     if not callable(dataset_fn):
         raise TypeError(
@@ -128,13 +140,13 @@ def _host_context(replicas: ReplicaMesh) -> InputContext:
     return InputContext(len(pipelines), own, replicas.size)
 
 
-def _source(iterable: Any, what: str, drop_remainder: bool = False) -> Source:
+def _source(iterable: Iterable[Any], what: str, drop_remainder: bool = False) -> DataSource:
     if isinstance(iterable, (DistributedDataset, DistributedIterator)):
         raise TypeError(f"{what} is distributed already. Iterate over it as it is.")
-    return Source(iterable, what, drop_remainder)
+    return DataSource(iterable, what, drop_remainder)
 
 
-def _checked(options: Any) -> InputOptions:
+def _checked(options: InputOptions | None) -> InputOptions:
     if options is not None and not isinstance(options, InputOptions):
         raise TypeError(f"`options` must be an `rx.InputOptions`, but is {options!r:.60}.")
     return options or InputOptions()

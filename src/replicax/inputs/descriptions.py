@@ -6,17 +6,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import PyTreeDef
 
-from replicax.inputs.batches import Types
+from replicax.inputs.batches import LeafTypes
 
 _CONTAINERS = {f"builtins.{cls.__name__}": cls for cls in (dict, list, tuple, type(None))}
 
 
-def describe_types(types: Types) -> list[Any]:
+def describe_types(types: LeafTypes) -> list[Any]:
     return [[list(shape), dtype.name] for shape, dtype in types]
 
 
-def read_types(description: list[Any]) -> Types:
+def read_types(description: list[Any]) -> LeafTypes:
     return tuple((tuple(shape), _dtype_named(name)) for shape, name in description)
 
 
@@ -27,7 +28,7 @@ def _dtype_named(name: str) -> Any:
     return next(dtype for dtype in dtypes if dtype.name == name)
 
 
-def describe_tree(tree: Any) -> Any:
+def describe_tree(tree: PyTreeDef) -> Any:
     if (node := tree.node_data()) is None:
         return None
     cls, settings = node

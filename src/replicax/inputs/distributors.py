@@ -1,31 +1,34 @@
 """Makes steps out of batches, in agreement with the other hosts.
 
-The prefetch thread reads a step, posts its shapes to the other hosts and puts it on the devices,
-guessing that theirs are alike. It never waits for them, so it can stop at any time. By the time
-the user asks for the step their answers are there, and only a wrong guess costs anything.
+The prefetch thread reads a step's batches, sends their shapes to the other hosts, and puts them on
+the devices on the guess that the other hosts have the same shapes. It never waits for those hosts,
+so it can stop at any time. The guess is checked when the user asks for the step. If it was wrong,
+the batches are padded and put on the devices again.
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
+
+from jax.tree_util import PyTreeDef
 
 from replicax.core import arrays
 from replicax.core.context import warn
 from replicax.core.mesh import ReplicaMesh
 from replicax.inputs import descriptions
-from replicax.inputs.batches import Batch, structure_error
+from replicax.inputs.batches import HostBatch, LeafTypes, structure_error
 from replicax.inputs.layouts import SplitLayout, StepLayout, WholeLayout
 from replicax.inputs.options import InputOptions
-from replicax.inputs.sources import Reader
+from replicax.inputs.sources import SourceReader
 
 
-class Step:
+class InputStep:
     """This host's batches for one step. It has a `layout` or an `error`, or else is the end."""
 
     __slots__ = ("batches", "error", "is_last", "layout", "ticket", "value")
 
     def __init__(self) -> None:
-        self.batches: Sequence[Batch | None] = ()
+        self.batches: Sequence[HostBatch | None] = ()
         self.layout: StepLayout | None = None
         self.error: BaseException | None = None
         self.ticket: Any = None  # Set while the other hosts' answers are still to be collected.
@@ -44,35 +47,45 @@ def replicas_of_hosts(replicas: ReplicaMesh) -> list[tuple[int, ...]]:
     return [tuple(each) for each in held]
 
 
-class Dealer:
-    """One run of steps from `readers`. `topic` is the same on all hosts, and new for each run."""
+class BatchDistributor:
+    """Reads steps from `readers`, and decides which rows go to which replica.
+
+    `topic` labels its messages to the other hosts. It is the same on all, and new for each pass.
+    """
 
     def __init__(
-        self, replicas: ReplicaMesh, readers: Sequence[Reader], options: InputOptions, topic: str
+        self,
+        replicas: ReplicaMesh,
+        readers: Sequence[SourceReader],
+        options: InputOptions,
+        topic: str,
     ) -> None:
         self._replicas, self._readers, self._options = replicas, readers, options
         self._hosts, self._topic = replicas.hosts, topic
         self._asks_hosts = replicas.hosts.count > 1 and not options.even_batches
-        self._layouts: dict[Any, Any] = {}
+        self._layouts: dict[Hashable, Any] = {}  # By the batches' types, or their description.
         self._has_posted = False
-        self.unfinished: list[Batch | None] = []  # Read for a step that an error interrupted.
+        self.unfinished: list[HostBatch | None] = []  # Read for a step that an error interrupted.
 
-    def produce(self, should_place: Callable[[], bool]) -> Step:
+    def produce(self, should_place: Callable[[], bool]) -> InputStep:
         """On the prefetch thread: the next step, as far as this host alone can tell."""
-        step = Step()
+        step = InputStep()
         try:
             self._read(step)
             if step.layout and should_place() and self._options.fetch_to_device:
                 step.value = step.layout.place(step.batches)
             if self._asks_hosts:
-                message = [self._describe(step), None if self._has_posted else self._first(step)]
+                message = [
+                    self._describe(step),
+                    None if self._has_posted else self._first_message(step),
+                ]
                 step.ticket, self._has_posted = self._hosts.post(self._topic, message), True
         except BaseException as error:
             step.error, step.layout = error, None
         return step
 
-    def settle(self, step: Step) -> None:
-        """On the user's thread: gives a step with a ticket the layout that all hosts agree on."""
+    def agree_with_hosts(self, step: InputStep) -> None:
+        """On the user's thread: replaces the guessed layout by the one all hosts agree on."""
         answers = self._hosts.collect(step.ticket, "waits for the next batch of a dataset")
         step.ticket, guess = None, step.layout
         try:
@@ -86,25 +99,27 @@ class Dealer:
         if self._asks_hosts:
             self._hosts.drop_topic(self._topic)
 
-    def _read(self, step: Step) -> None:
+    def _read(self, step: InputStep) -> None:
         raise NotImplementedError
 
-    def _describe(self, step: Step) -> str:
+    def _describe(self, step: InputStep) -> str:
         types = [batch and descriptions.describe_types(batch.types) for batch in step.batches]
         return json.dumps(types)
 
-    def _first(self, step: Step) -> Any:
-        """What the other hosts need to know only of the first step."""
+    def _first_message(self, step: InputStep) -> object:
+        """What is sent to the other hosts only once, with the first step."""
         raise NotImplementedError
 
-    def _agree(self, step: Step, types: Sequence[str], firsts: Sequence[Any]) -> StepLayout | None:
+    def _agree(
+        self, step: InputStep, types: Sequence[str], firsts: Sequence[Any]
+    ) -> StepLayout | None:
         raise NotImplementedError
 
 
-class GlobalDealer(Dealer):
+class GlobalBatchDistributor(BatchDistributor):
     """Every host reads the same global batches, and keeps its replicas' rows."""
 
-    def _read(self, step: Step) -> None:
+    def _read(self, step: InputStep) -> None:
         batch = self._readers[0].read()
         step.batches = (batch,)
         if batch is None:
@@ -115,10 +130,12 @@ class GlobalDealer(Dealer):
             layout = SplitLayout(self._replicas, batch.tree, batch.types)
             step.layout = self._layouts[batch.types] = layout
 
-    def _first(self, step: Step) -> Any:
+    def _first_message(self, step: InputStep) -> object:
         return step.batches[0] and step.batches[0].checksum()
 
-    def _agree(self, step: Step, types: Sequence[str], firsts: Sequence[Any]) -> StepLayout | None:
+    def _agree(
+        self, step: InputStep, types: Sequence[str], firsts: Sequence[Any]
+    ) -> StepLayout | None:
         fix = "To read different data on each host, use `distribute_datasets_from_function`."
         for host, theirs in enumerate(types):
             if theirs != types[0]:
@@ -140,12 +157,12 @@ def _in_words(description: str) -> str:
     return ", ".join(arrays.describe(*each) for each in types) if types else "no more batches"
 
 
-class ReplicaDealer(Dealer):
+class ReplicaBatchDistributor(BatchDistributor):
     """Each replica takes a whole batch: from its own reader, or in turn from the host's one."""
 
-    _tree: Any = None
+    _tree: PyTreeDef = None
 
-    def _read(self, step: Step) -> None:
+    def _read(self, step: InputStep) -> None:
         readers, batches = self._readers, self.unfinished
         while len(batches) < len(self._replicas.local_devices):
             batches.append(readers[len(batches) % len(readers)].read())
@@ -171,21 +188,23 @@ class ReplicaDealer(Dealer):
             )
         step.layout = layout
 
-    def _layout(self, types: Sequence[Any]) -> WholeLayout:
-        """One object for equal types, however they were arrived at."""
+    def _layout(self, types: Sequence[LeafTypes | None]) -> WholeLayout:
+        """Equal types get the same object, since guess and agreement are compared by identity."""
         key = (WholeLayout, *types)
         return self._layouts.get(key) or self._layouts.setdefault(
             key, WholeLayout(self._replicas, self._tree, types)
         )
 
-    def _first(self, step: Step) -> Any:
+    def _first_message(self, step: InputStep) -> object:
         return step.layout and [descriptions.describe_tree(step.layout.tree)]
 
-    def _agree(self, step: Step, types: Sequence[str], firsts: Sequence[Any]) -> StepLayout | None:
+    def _agree(
+        self, step: InputStep, types: Sequence[str], firsts: Sequence[Any]
+    ) -> StepLayout | None:
         if trees := {host: first[0] for host, first in enumerate(firsts) if first}:
             self._adopt_structure(trees)
         if types not in self._layouts:
-            by_replica: list[Any] = [None] * self._replicas.size
+            by_replica: list[LeafTypes | None] = [None] * self._replicas.size
             for ids, description in zip(replicas_of_hosts(self._replicas), types):
                 for replica, each in zip(ids, json.loads(description)):
                     by_replica[replica] = each and descriptions.read_types(each)

@@ -9,10 +9,10 @@ import jax
 from replicax.core import jax_compat
 from replicax.core.context import current
 from replicax.core.mesh import ReplicaMesh
-from replicax.inputs.batches import Batch
-from replicax.inputs.dealers import Dealer, Step
+from replicax.inputs.batches import HostBatch
+from replicax.inputs.distributors import BatchDistributor, InputStep
 from replicax.inputs.prefetch import Prefetcher
-from replicax.inputs.sources import Reader
+from replicax.inputs.sources import SourceReader
 from replicax.jaxprs.markers import Note, mark
 
 _STATE_VERSION = 1
@@ -22,7 +22,7 @@ _HOW_TO_SKIP = (
 )
 
 
-class Optional:
+class OptionalBatch:
     """A batch, or none at the end of the data."""
 
     def __init__(self, *value: Any) -> None:
@@ -55,64 +55,68 @@ class DistributedIterator(Iterator[Any]):
 
     def __init__(
         self,
-        readers: Sequence[Reader],
-        new_dealer: Callable[[Sequence[Reader]], Dealer],
+        readers: Sequence[SourceReader],
+        new_distributor: Callable[[Sequence[SourceReader]], BatchDistributor],
         buffer_size: int,
         replicas: ReplicaMesh,
         is_per_host: bool,
     ) -> None:
         """With `is_per_host`, the batches may depend on the host and on the replica count."""
-        self._new_dealer, self._buffer_size = new_dealer, buffer_size
+        self._new_distributor, self._buffer_size = new_distributor, buffer_size
         self._replicas, self._hosts = replicas, replicas.hosts
         owner = {"host": self._hosts.index, "hosts": self._hosts.count, "replicas": replicas.size}
         self._owner = owner if is_per_host else None
         self._most_taken = 0  # The most steps that `run_steps` has taken at once.
         self._readers = readers
-        self._last: list[Batch | None] = [None] * len(readers)  # What the user last got of each.
-        self._dealer: Any = None
-        self._queue: Any = None
+        self._last: list[HostBatch | None] = [None] * len(readers)  # The last used of each.
+        self._distributor: BatchDistributor  # Made with the queue, when a step is first wanted.
+        self._queue: Prefetcher | None = None
 
     def __next__(self) -> Any:
         steps, _ = self._peek(1)
         if not steps:
             self._finish()
         (step,) = steps
+        assert step.layout
         value = step.layout.place(step.batches) if step.value is None else step.value
         self._consume(steps)
         return value
 
     def get_next(self) -> Any:
-        """The same as `next(iterator)`: raises StopIteration at the end of the data."""
+        """Returns the next batch, as `next(iterator)` does, or raises StopIteration at the end."""
         return next(self)
 
-    def get_next_as_optional(self) -> Optional:
-        """The next batch in an object with `has_value()` and `get_value()`."""
+    def get_next_as_optional(self) -> OptionalBatch:
+        """Returns the next batch, if any, in an object with `has_value()` and `get_value()`."""
         try:
-            return Optional(next(self))
+            return OptionalBatch(next(self))
         except StopIteration:
-            return Optional()
+            return OptionalBatch()
 
     def get_state(self) -> dict[str, Any]:
-        """The place after the last batch that you took, as plain data that JSON can hold."""
-        places = [reader.place_after(last) for reader, last in zip(self._readers, self._last)]
+        """Returns the position after the last batch that you took, as data that JSON can hold."""
+        positions = [reader.position_after(last) for reader, last in zip(self._readers, self._last)]
         return {
             "version": _STATE_VERSION,
             "read_by": self._owner and {**self._owner},
-            "sources": places,
+            "sources": positions,
         }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Goes to the place that `get_state` gave, on this or another iterator over the same data.
+        """Goes to a saved position.
 
         A source whose iterator has `get_state` and `set_state`, as Grain's has, jumps there. Any
-        other is read again from its start up to that place.
+        other is read again from its start up to that position.
+
+        Args:
+            state: What `get_state` returned, on this or another iterator over the same data.
         """
-        doubt = self._check_state(state)
+        mismatch = self._check_state(state)
         self._pause()
-        used = [place["batches"] for place in self.get_state()["sources"]]
+        used = [position["batches"] for position in self.get_state()["sources"]]
         self._readers = [
-            reader.moved_to(place, count, doubt)
-            for reader, place, count in zip(self._readers, state["sources"], used)
+            reader.moved_to(position, count, mismatch)
+            for reader, position, count in zip(self._readers, state["sources"], used)
         ]
         self._last = [None] * len(self._readers)
 
@@ -121,9 +125,9 @@ class DistributedIterator(Iterator[Any]):
         self._pause()
 
     def _check_state(self, state: Any) -> str | None:
-        """Refuses a state that cannot fit. Returns the error for one that may turn out not to."""
-        places = state.get("sources") if isinstance(state, Mapping) else None
-        if not isinstance(places, list) or not all(map(_is_place, places)):
+        """Raises if the state cannot fit. If it only may not fit, returns the message for that."""
+        positions = state.get("sources") if isinstance(state, Mapping) else None
+        if not isinstance(positions, list) or not all(map(_is_position, positions)):
             raise ValueError(f"Pass `set_state` what `get_state` returned, not {state!r:.80}.")
         if state.get("version") != _STATE_VERSION:
             raise ValueError(
@@ -131,45 +135,46 @@ class DistributedIterator(Iterator[Any]):
                 f"reads version {_STATE_VERSION}. Upgrade replicax. {_HOW_TO_SKIP}"
             )
         then, now = state.get("read_by"), self._owner
-        if then == now and len(places) == len(self._readers):
+        if then == now and len(positions) == len(self._readers):
             return None
         message = (
-            f"The iterator's state is from {_in_words(then, len(places))}, but this iterator "
+            f"The iterator's state is from {_in_words(then, len(positions))}, but this iterator "
             f"reads {_in_words(now, len(self._readers))}, so the batches are not the same. "
             f"{_HOW_TO_SKIP}"
         )
-        if not then or not now or then | {"replicas": 0} != now | {"replicas": 0}:
-            raise ValueError(message)
-        if len(places) != len(self._readers):
+        same_host = then and now and then | {"replicas": 0} == now | {"replicas": 0}
+        if not same_host or len(positions) != len(self._readers):
             raise ValueError(message)
         return message  # The batch size may or may not depend on the replica count.
 
-    def _peek(self, count: int) -> tuple[list[Any], bool]:
+    def _peek(self, count: int) -> tuple[list[InputStep], bool]:
         """Up to `count` next steps, which stay in the queue, and whether an error follows."""
         if current.trace_state is not None or not jax_compat.is_eager():
             _require_no_trace()
         if self._queue is None:
-            self._dealer = self._new_dealer(self._readers)
-            self._queue = Prefetcher(self._dealer.produce, self._buffer_size)
-            self._stop = weakref.finalize(self, _stop, self._queue, self._dealer)
+            self._distributor = self._new_distributor(self._readers)
+            self._queue = Prefetcher(self._distributor.produce, self._buffer_size)
+            self._stop = weakref.finalize(self, _stop, self._queue, self._distributor)
         steps = self._queue.peek(count)
         for index, step in enumerate(steps):
             if step.ticket is not None:
-                self._dealer.settle(step)
+                self._distributor.agree_with_hosts(step)
             if step.layout is None:
                 return steps[:index], step.error is not None
         return steps, False
 
-    def _consume(self, steps: Sequence[Step]) -> None:
+    def _consume(self, steps: Sequence[InputStep]) -> None:
         last, readers = self._last, len(self._readers)
         for step in steps:
             for index, batch in enumerate(step.batches):
                 if batch is not None:
                     last[index % readers] = batch
+        assert self._queue
         self._queue.drop(len(steps))
 
     def _finish(self) -> NoReturn:
         """Raises what is at the front of the queue: an error, or the end of the data."""
+        assert self._queue
         step = self._queue.items[0]
         if step.error is None:
             self._stop()
@@ -186,23 +191,24 @@ class DistributedIterator(Iterator[Any]):
             return
         self._queue.stop(timeout=None)
         self._stop()
-        unused = [step.batches for step in self._queue.items] + [self._dealer.unfinished]
+        unused = [step.batches for step in self._queue.items] + [self._distributor.unfinished]
         for batches in reversed(unused):
             for index, batch in reversed(list(enumerate(batches))):
                 if batch is not None:
                     self._readers[index % len(self._readers)].returned.appendleft(batch)
-        self._queue = self._dealer = None
+        self._queue = None
+        del self._distributor
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError(
             "A distributed iterator cannot be pickled or copied. Use `get_state` and `set_state`, "
             "or an `rx.CheckpointManager`."
         )
 
 
-def _stop(queue: Prefetcher, dealer: Dealer) -> None:
+def _stop(queue: Prefetcher, distributor: BatchDistributor) -> None:
     queue.stop()
-    dealer.close()
+    distributor.close()
 
 
 def _require_no_trace() -> None:
@@ -215,10 +221,10 @@ def _require_no_trace() -> None:
         )
 
 
-def _is_place(place: Any) -> bool:
-    if not isinstance(place, Mapping) or "full_rows" not in place:
+def _is_position(position: object) -> bool:
+    if not isinstance(position, Mapping) or "full_rows" not in position:
         return False
-    return type(place.get("batches")) is int and place["batches"] >= 0
+    return type(position.get("batches")) is int and position["batches"] >= 0
 
 
 def _in_words(owner: Mapping[str, int] | None, sources: int) -> str:

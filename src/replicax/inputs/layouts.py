@@ -1,6 +1,5 @@
 """Which rows of a step's batches go to which replica, and how they get there."""
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,23 +7,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from replicax.core import arrays
 from replicax.core.mesh import ReplicaMesh, outside_user_mesh
 from replicax.core.values import ReplicaSpec
-from replicax.inputs.batches import Batch, Types, leaf_paths
+from replicax.inputs.batches import HostBatch, LeafTypes, leaf_paths
 
-Batches = Sequence[Batch | None]
+Batches = Sequence[HostBatch | None]
 
 
 class StepLayout:
     """The structure of one step's input, and each leaf's shape on each replica."""
 
-    def __init__(self, replicas: ReplicaMesh, tree: Any, specs: Sequence[ReplicaSpec]) -> None:
+    def __init__(
+        self, replicas: ReplicaMesh, tree: PyTreeDef, specs: Sequence[ReplicaSpec]
+    ) -> None:
         self.replicas, self.tree, self.specs = replicas, tree, specs
 
-    def _blocks(self, leaves: Sequence[Any], index: int, axis: int) -> Callable[[int], Any]:
-        """From a replica to its part of leaf `index`. `leaves` has that leaf of each batch."""
+    def _shards(self, leaves: Sequence[Any], axis: int) -> Callable[[int], Any]:
+        """A function from a replica's id to its shard. `leaves` has one leaf of each batch."""
         raise NotImplementedError
 
     @outside_user_mesh
@@ -32,8 +34,8 @@ class StepLayout:
         """One step's input on the devices: PerReplicas, or plain arrays with one replica."""
         placed = []
         for index, spec in enumerate(self.specs):
-            blocks = self._blocks([batch and batch.leaves[index] for batch in batches], index, 0)
-            array = self._on_devices(blocks, spec.padded_shape, spec.dtype)
+            shards = self._shards([batch and batch.leaves[index] for batch in batches], 0)
+            array = self._on_devices(shards, spec.padded_shape, spec.dtype)
             placed.append(spec.wrap(array) if self.replicas.size > 1 else array)
         return self.tree.unflatten(placed)
 
@@ -45,8 +47,8 @@ class StepLayout:
             stacks = [
                 each[0] and _stack([batch.leaves[index] for batch in each]) for each in zip(*steps)
             ]
-            blocks = self._blocks(stacks, index, 1)
-            placed.append(self._on_devices(blocks, (length, *spec.padded_shape), spec.dtype))
+            shards = self._shards(stacks, 1)
+            placed.append(self._on_devices(shards, (length, *spec.padded_shape), spec.dtype))
         return placed
 
     def abstract(self) -> Any:
@@ -56,21 +58,23 @@ class StepLayout:
             return self.tree.unflatten([spec.wrap(x) for spec, x in zip(self.specs, types)])
         return self.tree.unflatten(types)
 
-    def _on_devices(self, block_of: Callable[[int], Any], shape: arrays.Shape, dtype: Any) -> Any:
+    def _on_devices(
+        self, shard_of: Callable[[int], Any], shape: arrays.Shape, dtype: Any
+    ) -> jax.Array:
         def padded(replica: int) -> Any:
-            block = block_of(replica)
-            if block is None or not block.size:
+            shard = shard_of(replica)
+            if shard is None or not shard.size:
                 return (jnp if arrays.is_key(dtype) else np).zeros(shape, dtype)
-            return block if block.shape == shape else arrays.pad_to(block, shape)
+            return shard if shard.shape == shape else arrays.pad_to(shard, shape)
 
         replicas = self.replicas
         if replicas.size == 1:
             return jax.make_array_from_callback(shape, replicas.replicated, lambda _: padded(0))
 
-        def part(index: Any) -> Any:
+        def on_device(index: Any) -> Any:
             return padded(index[0].start)[None]
 
-        return jax.make_array_from_callback((replicas.size, *shape), replicas.split, part)
+        return jax.make_array_from_callback((replicas.size, *shape), replicas.split, on_device)
 
 
 def _stack(leaves: Sequence[Any]) -> Any:
@@ -80,9 +84,9 @@ def _stack(leaves: Sequence[Any]) -> Any:
 
 
 class SplitLayout(StepLayout):
-    """One global batch, whose rows are dealt in order and as evenly as possible."""
+    """One global batch, whose rows are split in order and as evenly as possible."""
 
-    def __init__(self, replicas: ReplicaMesh, tree: Any, types: Types) -> None:
+    def __init__(self, replicas: ReplicaMesh, tree: PyTreeDef, types: LeafTypes) -> None:
         sizes = arrays.balanced_sizes(types[0][0][0], replicas.size)
         specs = [
             ReplicaSpec.of(replicas, [(size, *shape[1:]) for size in sizes], dtype)
@@ -92,7 +96,7 @@ class SplitLayout(StepLayout):
         ends = itertools.accumulate(sizes)
         self._rows = [slice(end - size, end) for size, end in zip(sizes, ends)]
 
-    def _blocks(self, leaves: Sequence[Any], index: int, axis: int) -> Callable[[int], Any]:
+    def _shards(self, leaves: Sequence[Any], axis: int) -> Callable[[int], Any]:
         (leaf,), rows = leaves, self._rows
         if axis:
             return lambda replica: leaf[:, rows[replica]]
@@ -100,9 +104,11 @@ class SplitLayout(StepLayout):
 
 
 class WholeLayout(StepLayout):
-    """A batch for each replica. One with None for its types takes part with no rows."""
+    """A whole batch for each replica. A replica whose types are None gets a batch of no rows."""
 
-    def __init__(self, replicas: ReplicaMesh, tree: Any, types: Sequence[Types | None]) -> None:
+    def __init__(
+        self, replicas: ReplicaMesh, tree: PyTreeDef, types: Sequence[LeafTypes | None]
+    ) -> None:
         first = next(each for each in types if each)
         empty = tuple(((0, *shape[1:]), dtype) for shape, dtype in first)
         specs = []
@@ -116,10 +122,7 @@ class WholeLayout(StepLayout):
             shapes = [shape for shape, _ in on_replicas]
             specs.append(ReplicaSpec.of(replicas, shapes, first[index][1]))
         super().__init__(replicas, tree, specs)
+        self.is_even = all(spec.is_even for spec in specs)
 
-    @functools.cached_property
-    def is_even(self) -> bool:
-        return all(spec.is_even for spec in self.specs)
-
-    def _blocks(self, leaves: Sequence[Any], index: int, axis: int) -> Callable[[int], Any]:
+    def _shards(self, leaves: Sequence[Any], axis: int) -> Callable[[int], Any]:
         return dict(zip(self.replicas.local_devices, leaves)).__getitem__

@@ -18,6 +18,11 @@ class InputReplicationMode(Choice):
 class InputContext:
     """Tells a dataset function which part of the data to read.
 
+    Args:
+        num_input_pipelines: How many calls of the function share the data.
+        input_pipeline_id: Which of them this is, from 0.
+        num_replicas_in_sync: The number of replicas on all hosts.
+
     >>> context = rx.InputContext(2, input_pipeline_id=1, num_replicas_in_sync=4)
     >>> ["a", "b", "c", "d"][context.input_pipeline_id :: context.num_input_pipelines]
     ['b', 'd']
@@ -39,7 +44,11 @@ class InputContext:
             )
 
     def get_per_replica_batch_size(self, global_batch_size: int) -> int:
-        """The rows for one replica. The replica count must divide `global_batch_size`."""
+        """Returns the number of rows for one replica.
+
+        Args:
+            global_batch_size: The rows of all replicas, a multiple of their number.
+        """
         replicas = self.num_replicas_in_sync
         rows, extra = divmod(require_count("global_batch_size", global_batch_size, 0), replicas)
         if extra:
@@ -55,8 +64,6 @@ class InputContext:
 class InputOptions:
     """Options for `distribute_dataset` and `distribute_datasets_from_function`.
 
-    The first four also go by TensorFlow's names, which start with `experimental_`.
-
     Args:
         fetch_to_device: With False, batches that are read ahead wait in host memory.
         replication_mode: `"per_worker"` calls a dataset function once on each host, and
@@ -67,6 +74,7 @@ class InputOptions:
             thread, and each batch is read when you ask for it.
         even_batches: Promises that in every step all hosts have batches of the same shapes, so
             that they need not compare them.
+        **long_names: The first four under TensorFlow's names, which start with `experimental_`.
 
     >>> rx.InputOptions(experimental_replication_mode="per_replica").replication_mode.name
     'PER_REPLICA'

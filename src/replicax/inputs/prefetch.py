@@ -4,9 +4,10 @@ import collections
 import itertools
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import jax
+
+from replicax.inputs.distributors import InputStep
 
 # A thread that is blocked inside the source cannot be interrupted. It ends when the source returns.
 _SECONDS_TO_STOP = 2.0
@@ -20,16 +21,16 @@ class Prefetcher:
     are asked for. With a size of 0 there is no thread.
     """
 
-    def __init__(self, produce: Callable[[Callable[[], bool]], Any], size: int) -> None:
-        self.items: collections.deque[Any] = collections.deque()
+    def __init__(self, produce: Callable[[Callable[[], bool]], InputStep], size: int) -> None:
+        self.items: collections.deque[InputStep] = collections.deque()
         self._produce, self._size = produce, size
         self._wanted = 1
         self._is_over = self._is_awaited = False
-        self._failed: Any = None
+        self._failed: InputStep | None = None
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
 
-    def peek(self, count: int) -> list[Any]:
+    def peek(self, count: int) -> list[InputStep]:
         """The next `count` items, or all that are left. They stay until they are dropped."""
         items = self.items
         with self._changed:
@@ -75,10 +76,10 @@ class Prefetcher:
                 self._is_awaited = False
 
     def _should_place(self) -> bool:
-        """Not for `run_steps`, nor for a taker that is idle and can do it while we read on."""
+        """`run_steps` stacks batches on the host. A waiting user's thread can place them itself."""
         return self._wanted == 1 and not self._is_awaited
 
-    def _add(self, item: Any) -> None:
+    def _add(self, item: InputStep) -> None:
         self.items.append(item)
         self._is_over |= item.is_last
         self._failed = None if item.error is None else item

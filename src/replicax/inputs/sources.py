@@ -1,4 +1,4 @@
-"""Reads a user's iterable batch by batch, and finds a saved place in it again."""
+"""Reads a user's iterable batch by batch, and finds a saved position in it again."""
 
 import collections
 import copy
@@ -7,15 +7,17 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from jax.tree_util import PyTreeDef
+
 from replicax.core.context import warn
-from replicax.inputs.batches import Batch, structure_error
+from replicax.inputs.batches import HostBatch, LeafTypes, structure_error
 from replicax.inputs.plain import from_plain, to_plain
 
 _END: Any = object()
 _MOST_CHECKED_TYPES = 1024
 
 
-class Source:
+class DataSource:
     """An iterable of batches. With `drop_remainder`, those shorter than the first are left out."""
 
     def __init__(self, iterable: Any, what: str, drop_remainder: bool = False) -> None:
@@ -51,20 +53,20 @@ class Source:
         if not self.drop_remainder or count < 2:
             return count
         if isinstance(source, Sequence):
-            rows = [_rows(Batch(item, number)) for number, item in enumerate(source, 1)]
+            rows = [_rows(HostBatch(item, number)) for number, item in enumerate(source, 1)]
             return sum(each >= rows[0] for each in rows)
         return count if hasattr(source, "shape") else None
 
 
-def _rows(batch: Batch) -> int:
+def _rows(batch: HostBatch) -> int:
     batch.check_rows()
     return len(batch.leaves[0])
 
 
-class Reader:
-    """One pass over a Source. One thread at a time reads it."""
+class SourceReader:
+    """One pass over a DataSource. One thread at a time reads it."""
 
-    def __init__(self, source: Source, iterator: Any = None) -> None:
+    def __init__(self, source: DataSource, iterator: Any = None) -> None:
         if iterator is None:
             source.require_unused()
         self._source = source
@@ -74,12 +76,12 @@ class Reader:
         self._has_begun = iterator is not None
         self._has_ended = False
         self._full_rows: int | None = None
-        self._tree: Any = None
-        self._checked: set[Any] = set()
-        self._start = self._place(0, self._source_state(), None)
-        self.returned: collections.deque[Batch] = collections.deque()  # Read but never used.
+        self._tree: PyTreeDef = None
+        self._checked: set[LeafTypes] = set()
+        self._start = self._position(0, self._source_state(), None)
+        self.returned: collections.deque[HostBatch] = collections.deque()  # Read but never used.
 
-    def read(self) -> Batch | None:
+    def read(self) -> HostBatch | None:
         """The next batch, or None at the end."""
         if self.returned:
             return self.returned.popleft()
@@ -87,7 +89,7 @@ class Reader:
             self._begin()
         while not self._has_ended and (item := next(self._iterator, _END)) is not _END:
             self._count += 1
-            batch = Batch(item, self._count, self._source_state() if self._has_state else None)
+            batch = HostBatch(item, self._count, self._source_state() if self._has_state else None)
             if batch.types not in self._checked or batch.tree != self._tree:
                 self._check(batch)
             if not self._source.drop_remainder or len(batch.leaves[0]) >= (self._full_rows or 0):
@@ -103,7 +105,7 @@ class Reader:
     def _source_state(self) -> Any:
         return copy.deepcopy(self._iterator.get_state()) if self._has_state else None
 
-    def _check(self, batch: Batch) -> None:
+    def _check(self, batch: HostBatch) -> None:
         if self._tree is not None and batch.tree != self._tree:
             subject = f"Batch {batch.number} of the dataset"
             raise structure_error(subject, batch.tree, "those before it", self._tree)
@@ -114,33 +116,36 @@ class Reader:
             self._checked.clear()
         self._checked.add(batch.types)
 
-    def place_after(self, batch: Batch | None) -> dict[str, Any]:
-        """Plain data for the place after `batch`, or with None, for where this pass began."""
+    def position_after(self, batch: HostBatch | None) -> dict[str, Any]:
+        """Plain data for the position after `batch`, or with None, for where this pass began."""
         if batch is None:
             return copy.deepcopy(self._start)
         checksum = None if self._has_state else batch.checksum()
-        return self._place(batch.number, batch.source_state, checksum)
+        return self._position(batch.number, batch.source_state, checksum)
 
-    def _place(self, count: int, source_state: Any, checksum: int | None) -> dict[str, Any]:
-        place: dict[str, Any] = {"batches": count, "full_rows": self._full_rows}
+    def _position(self, count: int, source_state: Any, checksum: int | None) -> dict[str, Any]:
+        position: dict[str, Any] = {"batches": count, "full_rows": self._full_rows}
         if self._has_state:
-            return place | {"source_state": to_plain(source_state)}
-        return place | {"checksum": checksum}
+            return position | {"source_state": to_plain(source_state)}
+        return position | {"checksum": checksum}
 
-    def moved_to(self, place: Mapping[str, Any], used: int, doubt: str | None) -> "Reader":
-        """A Reader that goes on from `place`. This one has given the user `used` batches.
+    def moved_to(
+        self, position: Mapping[str, Any], used: int, mismatch: str | None
+    ) -> "SourceReader":
+        """A reader that goes on from `position`. This one has given the user `used` batches.
 
-        `doubt` is the error to raise unless the source provably has the batches that it had.
+        `mismatch` is a message, given if the state was taken with another replica count. It is
+        raised unless a checksum shows that the source yields the same batches as it did then.
         """
-        source, count = self._source, place["batches"]
+        source, count = self._source, position["batches"]
         # A second `iter` would be the second epoch of a source that shuffles anew for each.
-        goes_on = source.is_one_shot or not self._has_begun
-        moved = Reader(source, self._iterator if goes_on else None)
-        if moved._has_state and "source_state" in place:
-            if doubt and count:
-                raise ValueError(doubt)
+        keeps_iterator = source.is_one_shot or not self._has_begun
+        moved = SourceReader(source, self._iterator if keeps_iterator else None)
+        if moved._has_state and "source_state" in position:
+            if mismatch and count:
+                raise ValueError(mismatch)
             self._begin()
-            moved._iterator.set_state(from_plain(place["source_state"]))
+            moved._iterator.set_state(from_plain(position["source_state"]))
         else:
             if source.is_one_shot:
                 if count < used:
@@ -153,32 +158,32 @@ class Reader:
                 moved._count = self._count
                 moved.returned.extend(batch for batch in self.returned if batch.number > count)
             try:
-                moved._skip_to(count, place.get("checksum"), doubt)
+                moved._skip_to(count, position.get("checksum"), mismatch)
             except BaseException:
                 if source.is_one_shot:
                     self._count = moved._count
-                elif goes_on:
+                elif keeps_iterator:
                     self._iterator = iter(source.iterable)
                 raise
         if not moved.returned:
             moved._count = count
         moved._has_begun = True
-        moved._full_rows, moved._start = place["full_rows"], copy.deepcopy(dict(place))
+        moved._full_rows, moved._start = position["full_rows"], copy.deepcopy(dict(position))
         return moved
 
-    def _skip_to(self, count: int, checksum: int | None, doubt: str | None) -> None:
+    def _skip_to(self, count: int, checksum: int | None, mismatch: str | None) -> None:
         last = _END
         for item in itertools.islice(self._iterator, max(count - self._count, 0)):
             last, self._count = item, self._count + 1
         if self._count < count:
             raise ValueError(
-                doubt
+                mismatch
                 or f"The state is from after batch {count}, but the dataset has only "
                 f"{self._count} batches. Use the dataset that the state was taken from."
             )
-        if last is not _END and checksum not in (None, Batch(last, count).checksum()):
-            if doubt:
-                raise ValueError(doubt)
+        if last is not _END and checksum not in (None, HostBatch(last, count).checksum()):
+            if mismatch:
+                raise ValueError(mismatch)
             warn(
                 f"The iterator skipped ahead to batch {count}, which is not the batch that it "
                 "was when the state was taken, so rows may repeat or go missing in this epoch. "

@@ -11,55 +11,59 @@ import jax.numpy as jnp
 
 from replicax.core.mesh import outside_user_mesh
 from replicax.core.values import ReplicaSpec
+from replicax.inputs.distributors import InputStep
 from replicax.inputs.iterator import DistributedIterator
+from replicax.inputs.layouts import StepLayout
 from replicax.tracing.arguments import Arguments
 
 
-class Stretch(NamedTuple):
+class SameShapeSteps(NamedTuple):
     """Consecutive steps whose batches have the same shapes."""
 
     example: Arguments  # The types of one step's arguments.
-    size: int
-    length: int  # The room in the stacks. It repeats from call to call, so one program serves.
+    size: int  # The number of steps.
+    length: int  # `size`, padded to the same length in each call so that one program serves all.
     stacked: Callable[[], list[jax.Array]]  # Each array of all batches, along its `step_axis`.
     done: Callable[[], None]  # Tells the iterator that these batches are used.
 
 
-# The steps, and what raises the source's error that follows them, if there is one.
-Taken: TypeAlias = tuple[list[Stretch], Callable[[], None] | None]
+# The steps, and a function that raises the error or StopIteration that follows them, if any.
+TakenSteps: TypeAlias = tuple[list[SameShapeSteps], Callable[[], None] | None]
 
 
-def step_axis(kind: Any) -> int:
+def step_axis(kind: object) -> int:
     """Steps are stacked after the replica axis, where an array has one."""
     return int(isinstance(kind, ReplicaSpec))
 
 
-def take(iterator: Iterator[Any], count: int) -> Taken:
-    """Up to `count` steps."""
+def take(iterator: Iterator[Any], count: int) -> TakenSteps:
+    """Takes up to `count` steps, grouped by their shapes."""
     if isinstance(iterator, DistributedIterator):
         return _take_from_host_memory(iterator, count)
     batches = [Arguments((batch,), None) for batch in itertools.islice(iterator, count)]
     runs = (list(run) for _, run in itertools.groupby(batches, lambda each: each.signature))
-    return [_placed_stretch(run, len(batches)) for run in runs], None
+    return [_placed_group(run, len(batches)) for run in runs], None
 
 
-def _take_from_host_memory(iterator: DistributedIterator, count: int) -> Taken:
+def _take_from_host_memory(iterator: DistributedIterator, count: int) -> TakenSteps:
     steps, has_error = iterator._peek(count)
     iterator._most_taken = max(iterator._most_taken, len(steps))
     room = min(count, iterator._most_taken)
 
-    def stretch(layout: Any, run: Sequence[Any]) -> Stretch:
+    def group(layout: StepLayout, run: Sequence[InputStep]) -> SameShapeSteps:
         length = _length(len(run), room)
         stacked = functools.partial(layout.place_stacked, [step.batches for step in run], length)
         done = functools.partial(iterator._consume, run)
-        return Stretch(Arguments((layout.abstract(),), None), len(run), length, stacked, done)
+        return SameShapeSteps(
+            Arguments((layout.abstract(),), None), len(run), length, stacked, done
+        )
 
     runs = itertools.groupby(steps, operator.attrgetter("layout"))
-    stretches = [stretch(layout, list(run)) for layout, run in runs]
-    return stretches, iterator._finish if has_error or not steps else None
+    groups = [group(layout, list(run)) for layout, run in runs]
+    return groups, iterator._finish if has_error or not steps else None
 
 
-def _placed_stretch(run: Sequence[Arguments], room: int) -> Stretch:
+def _placed_group(run: Sequence[Arguments], room: int) -> SameShapeSteps:
     first, length = run[0], _length(len(run), room)
 
     @outside_user_mesh
@@ -67,7 +71,7 @@ def _placed_stretch(run: Sequence[Arguments], room: int) -> Stretch:
         columns = zip(*[each.arrays for each in [*run, *[first] * (length - len(run))]])
         return [_stack(x, step_axis(kind)) for x, kind in zip(columns, first.array_kinds)]
 
-    return Stretch(first, len(run), length, stacked, lambda: None)
+    return SameShapeSteps(first, len(run), length, stacked, lambda: None)
 
 
 def _length(size: int, room: int) -> int:

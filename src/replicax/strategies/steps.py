@@ -13,7 +13,7 @@ from replicax.core.counts import require_count
 from replicax.core.mesh import ReplicaMesh, outside_user_mesh
 from replicax.core.values import PerReplica, ReplicaSpec
 from replicax.inputs import stacks
-from replicax.inputs.stacks import Stretch, step_axis
+from replicax.inputs.stacks import SameShapeSteps, step_axis
 from replicax.tracing.arguments import Arguments
 from replicax.tracing.cache import function_name
 from replicax.tracing.function import build_function
@@ -27,32 +27,32 @@ def run_steps(strategy: Any, fn: Callable[[Any], Any], iterator: Iterator[Any], 
             f"`run_steps` needs an iterator, but got a {type(iterator).__name__}. Make one with "
             "`iter(dataset)`, once, and pass it to each call."
         )
-    stretches, raise_error = stacks.take(iterator, steps)
+    groups, raise_error = stacks.take(iterator, steps)
     # All are traced before any runs, so that a step that cannot be traced changes nothing.
-    programs = [strategy._program(fn, stretch.example) for stretch in stretches]
+    programs = [strategy._program(fn, group.example) for group in groups]
     for program in programs[1:]:
         _require_same_results(programs[0], program)
     parts = []
-    for program, stretch in zip(programs, stretches):
-        parts.append(_run_stretch(strategy, fn, program, stretch))
-        stretch.done()
+    for program, group in zip(programs, groups):
+        parts.append(_run_group(strategy, fn, program, group))
+        group.done()
     if raise_error:
         raise_error()
     if not parts:
         raise StopIteration
-    first, sizes = programs[0], tuple(stretch.size for stretch in stretches)
-    if sizes == (stretches[0].length,):
+    first, sizes = programs[0], tuple(group.size for group in groups)
+    if sizes == (groups[0].length,):
         return first.results.build(parts[0])
     joined = _joiner(first.replicas)([list(map(_unwrap, part)) for part in parts], sizes)
     return first.results.build(list(map(_wrap, joined, first.result_kinds)))
 
 
-def _run_stretch(strategy: Any, fn: Any, step: Program, stretch: Stretch) -> list[Any]:
+def _run_group(strategy: Any, fn: Any, step: Program, group: SameShapeSteps) -> list[Any]:
     """Each array of the results, stacked. Entries past the last step are zeros."""
-    kinds, length = stretch.example.array_kinds, stretch.length
-    inputs = list(map(_wrap, stretch.stacked(), kinds))
+    kinds, length = group.example.array_kinds, group.length
+    inputs = list(map(_wrap, group.stacked(), kinds))
     # The count is traced, so that data that ends early needs no program of its own.
-    arguments = Arguments((inputs, np.int32(stretch.size)), None)
+    arguments = Arguments((inputs, np.int32(group.size)), None)
 
     def loop(inputs: Sequence[Any], count: Any) -> list[Any]:
         def one_step(i: Any, stacked: list[Any]) -> list[Any]:
@@ -95,7 +95,7 @@ def _unwrap(value: Any) -> Any:
 
 
 def _joiner(replicas: ReplicaMesh) -> Callable[..., list[jax.Array]]:
-    """Concatenates the used entries of several stretches' results."""
+    """Concatenates the used entries of several groups' results."""
     axis, sharding = (1, replicas.split) if replicas.size > 1 else (0, replicas.replicated)
 
     def join(parts: Sequence[Sequence[Any]], sizes: Sequence[int]) -> list[jax.Array]:

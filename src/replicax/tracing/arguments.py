@@ -90,7 +90,7 @@ class Arguments:
             return _shared_by_aval[aval], leaf
         if hasattr(type(leaf), "__array__") and not isinstance(leaf, (Variable, str)):
             array = np.asarray(leaf)
-            if array.dtype not in _DTYPES_AS_THEY_ARE:
+            if array.dtype not in arrays.CANONICAL_DTYPES:
                 array = arrays.as_array(array, f"The argument {self.path(index)}")
             return _shared(array.shape, array.dtype, False, None), array
         return self._static(leaf, index), None
@@ -131,6 +131,3 @@ class Arguments:
             for leaf, kind in zip(self.leaves, self.kinds)
         )
         return args, kwargs or {}
-
-
-_DTYPES_AS_THEY_ARE = frozenset(map(np.dtype, ("float32", "int32", "uint32", "uint8", "bool")))
