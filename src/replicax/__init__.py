@@ -63,8 +63,10 @@ if _typing.TYPE_CHECKING:
     from .cluster.tf_config import TFConfigClusterResolver as TFConfigClusterResolver
     from .cluster.tpu import TPUClusterResolver as TPUClusterResolver
     from .explanation.explain import explain as explain
+    from .explanation.report import Report as Report
     from .launcher.launch import launch as launch
     from .parameter_server.cluster_coordinator import ClusterCoordinator as ClusterCoordinator
+    from .parameter_server.local_cluster import LocalCluster as LocalCluster
     from .parameter_server.local_cluster import local_cluster as local_cluster
     from .parameter_server.per_worker import PerWorkerValue as PerWorkerValue
     from .parameter_server.per_worker import PerWorkerValues as PerWorkerValues
@@ -94,6 +96,7 @@ _ON_FIRST_USE = {
     "TPUClusterResolver": ".cluster.tpu:TPUClusterResolver",
     "ClusterCoordinator": ".parameter_server.cluster_coordinator:ClusterCoordinator",
     "local_cluster": ".parameter_server.local_cluster:local_cluster",
+    "LocalCluster": ".parameter_server.local_cluster:LocalCluster",
     "PerWorkerValue": ".parameter_server.per_worker:PerWorkerValue",
     "PerWorkerValues": ".parameter_server.per_worker:PerWorkerValues",
     "RemoteValue": ".parameter_server.remote_value:RemoteValue",
@@ -101,6 +104,7 @@ _ON_FIRST_USE = {
     "ParameterServerStrategy": ".parameter_server.strategy:ParameterServerStrategy",
     "get_current_worker_index": ".parameter_server.worker_context:get_current_worker_index",
     "explain": ".explanation.explain:explain",
+    "Report": ".explanation.report:Report",
     "MultiWorkerMirroredStrategy": ".strategies.multi_worker:MultiWorkerMirroredStrategy",
     "TPUStrategy": ".strategies.tpu:TPUStrategy",
     "CheckpointManager": ".checkpoints.manager:CheckpointManager",

@@ -2,8 +2,6 @@
 
 Inside a step, a group is `group_size` consecutive replicas. Outside, in a job of several
 processes, it is that many consecutive processes, and all processes make the call.
-
-`subdiv_offsets` and `communication_hint` are checked and accepted; XLA picks the algorithm.
 """
 
 import dataclasses
@@ -41,9 +39,18 @@ def all_reduce(
     communication_hint: str = "auto",
     timeout: float = 0,
 ) -> Any:
-    """Combines the group's arrays, or pytrees of them, by "Add", "Mul", "Min" or "Max".
+    """Returns the group's arrays combined element by element.
 
-    With `final_op="Div"` it then divides by `group_size`; integers are rounded toward zero.
+    Args:
+        t: An array or a pytree of arrays.
+        group_size: How many consecutive replicas or processes form a group.
+        group_key: Names the group.
+        instance_key: Names this operation.
+        merge_op: "Add", "Mul", "Min" or "Max".
+        final_op: "Id", or "Div" to divide by `group_size`. Integers are rounded toward zero.
+        subdiv_offsets: Ignored.
+        communication_hint: "auto", "ring" or "nccl". XLA picks the algorithm.
+        timeout: Ignored.
 
     >>> strategy = rx.MirroredStrategy(jax.devices()[:4])
     >>> def in_pairs():
@@ -87,7 +94,16 @@ def all_gather(
     communication_hint: str = "auto",
     timeout: float = 0,
 ) -> Any:
-    """Concatenates the group's arrays, or pytrees of them, along axis 0."""
+    """Returns the group's arrays concatenated along axis 0.
+
+    Args:
+        t: An array or a pytree of arrays.
+        group_size: How many consecutive replicas or processes form a group.
+        group_key: Names the group.
+        instance_key: Names this operation.
+        communication_hint: "auto", "ring" or "nccl". XLA picks the algorithm.
+        timeout: Ignored.
+    """
     group = _group(group_size, group_key, instance_key, communication_hint)
 
     def gathered(x: jax.Array) -> jax.Array:
@@ -112,10 +128,21 @@ def broadcast_send(
     *,
     source: int = 0,
 ) -> jax.Array:
-    """Sends the array of the group's replica `source`, and returns it on all of them.
+    """Returns the array of the group's replica `source`, on all of its replicas.
 
     All replicas share one trace, so all call this, and none needs to branch on its id. Between
     processes, the one that calls this is the source, and the others call `broadcast_recv`.
+
+    Args:
+        t: The array to send.
+        shape: The shape of the array sent.
+        dtype: Its dtype.
+        group_size: How many consecutive replicas or processes form a group.
+        group_key: Names the group.
+        instance_key: Names this operation.
+        communication_hint: "auto", "ring" or "nccl". XLA picks the algorithm.
+        timeout: Ignored.
+        source: The sender's place in the group, inside a step.
     """
     group, x = _group(group_size, group_key, instance_key, communication_hint), _array(t)
     _require_type(x, shape, dtype, "broadcast_send")
@@ -142,7 +169,17 @@ def broadcast_recv(
     communication_hint: str = "auto",
     timeout: float = 0,
 ) -> jax.Array:
-    """What `broadcast_send` sends with these keys, earlier in the step or in another process."""
+    """Returns what `broadcast_send` sent with these keys, in this step or in another process.
+
+    Args:
+        shape: The shape of the array sent.
+        dtype: Its dtype.
+        group_size: How many consecutive replicas or processes form a group.
+        group_key: Names the group.
+        instance_key: Names this operation.
+        communication_hint: "auto", "ring" or "nccl". XLA picks the algorithm.
+        timeout: Ignored.
+    """
     group = _group(group_size, group_key, instance_key, communication_hint)
     if group is None:
         keys = (group_key, instance_key)

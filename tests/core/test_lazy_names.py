@@ -14,11 +14,12 @@ def _in_new_process(code):
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
 
 
+@pytest.mark.slow
 def test_importing_leaves_out_what_one_machine_does_not_need():
     _in_new_process(
         "import sys, replicax as rx\n"
         "packages = {name.split('.')[1] for name in sys.modules if name.startswith('replicax.')}\n"
-        "assert not packages & {'cluster', 'coordinator', 'explanation'}, packages\n"
+        "assert not packages & {'cluster', 'parameter_server', 'explanation'}, packages\n"
         "assert 'ClusterSpec' in dir(rx)\n"
         "from replicax import *\n"
         "assert ClusterSpec is rx.ClusterSpec and compat.StrategyV1 and Variable\n"

@@ -219,6 +219,7 @@ def _check_rewrites(rewrites, scalar):
     shapes = [(2, 3), (2, 3), (), (1,), (4,), (3, 1, 2), (), (2, 2)]
     want = [jnp.asarray(rng.integers(-9, 9, shape), "f4") for shape in shapes]
     v = variable(strategy, want)
+    assert len(v._storage.buffers) == 1  # All eight arrays are in one pack.
 
     def rewritten(xs, s):
         for rewrite in rewrites:

@@ -8,13 +8,14 @@ import jax
 from replicax.compat.numpy_dataset import NumpyDataset
 from replicax.core.context import current
 from replicax.core.devices import Device
+from replicax.core.enums import ReduceOp
 from replicax.inputs.options import InputContext, InputOptions, InputReplicationMode
 from replicax.strategies.base import Strategy
 from replicax.strategies.context import get_strategy
 from replicax.strategies.extended import StrategyExtended
 
 
-def _unwrapped(strategy: Any) -> Strategy:
+def _unwrapped(strategy: object) -> Strategy:
     found = get_strategy() if strategy is None else getattr(strategy, "_strategy", strategy)
     if not isinstance(found, Strategy):
         raise TypeError(f"Pass a strategy, such as `rx.MirroredStrategy()`, not {strategy!r:.80}.")
@@ -22,7 +23,7 @@ def _unwrapped(strategy: Any) -> Strategy:
 
 
 class InputIterator(Iterator[Any]):
-    """A distributed iterator that `initialize` starts again. It is ready from the first."""
+    """A distributed iterator that `initialize` starts again. It needs no first `initialize`."""
 
     def __init__(self, dataset: Iterable[Any]) -> None:
         self._dataset = dataset
@@ -48,7 +49,10 @@ class InputIterator(Iterator[Any]):
 
 
 class StrategyV1:
-    """A strategy with TensorFlow 1's methods added. By default it views the current strategy.
+    """A strategy with TensorFlow 1's methods added.
+
+    Args:
+        strategy: The strategy to view, by default the current one.
 
     >>> v1 = rx.compat.StrategyV1(rx.MirroredStrategy(jax.devices()[:2]))
     >>> iterator = v1.make_dataset_iterator([np.arange(4)])
@@ -64,10 +68,15 @@ class StrategyV1:
 
     @property
     def extended(self) -> "StrategyExtendedV1":
+        """The strategy's `extended`, with TensorFlow 1's methods added."""
         return StrategyExtendedV1(self._strategy)
 
     def make_dataset_iterator(self, dataset: Iterable[Any]) -> InputIterator:
-        """An iterator over `distribute_dataset(dataset)`."""
+        """Returns an iterator over `distribute_dataset(dataset)`.
+
+        Args:
+            dataset: An iterable of global batches.
+        """
         return InputIterator(self._strategy.distribute_dataset(dataset))
 
     def make_input_fn_iterator(
@@ -75,26 +84,52 @@ class StrategyV1:
         input_fn: Callable[[InputContext], Iterable[Any]],
         replication_mode: InputReplicationMode | str = InputReplicationMode.PER_WORKER,
     ) -> InputIterator:
-        """An iterator over `distribute_datasets_from_function(input_fn)`."""
+        """Returns an iterator over `distribute_datasets_from_function(input_fn)`.
+
+        Args:
+            input_fn: Makes a dataset of per-replica batches from an `InputContext`.
+            replication_mode: As in `InputOptions`.
+        """
         options = InputOptions(replication_mode=replication_mode)
         return InputIterator(self._strategy.distribute_datasets_from_function(input_fn, options))
 
-    def experimental_run(self, fn: Callable[..., Any], input_iterator: Any = None) -> Any:
-        """Runs `fn` on the iterator's next batch, or with no argument if there is no iterator."""
+    def experimental_run(
+        self, fn: Callable[..., Any], input_iterator: Iterator[Any] | None = None
+    ) -> Any:
+        """Returns the result of `run` for the next batch.
+
+        Args:
+            fn: The step.
+            input_iterator: Gives the batch. Without it, `fn` gets no argument.
+        """
         return self._strategy.run(fn, () if input_iterator is None else (next(input_iterator),))
 
     def experimental_make_numpy_dataset(
-        self, numpy_input: Any, session: Any = None
+        self, numpy_input: Any, session: object = None
     ) -> NumpyDataset:
-        """A dataset of the rows of a pytree of arrays. Call its `batch` before distributing it."""
+        """Returns a dataset of rows. Call its `batch` before distributing it.
+
+        Args:
+            numpy_input: A pytree of arrays with the same number of rows.
+            session: Ignored.
+        """
         return NumpyDataset.of_rows(numpy_input)
 
     def unwrap(self, value: Any) -> tuple[Any, ...]:
-        """The same as `local_results`."""
+        """Returns `local_results(value)`.
+
+        Args:
+            value: A result of `run`.
+        """
         return self._strategy.local_results(value)
 
     def group(self, value: Any, name: str | None = None) -> Any:
-        """Waits until `value` is computed on every local replica, and returns it."""
+        """Returns `value` once it is computed on every local replica.
+
+        Args:
+            value: A result of `run`.
+            name: Ignored.
+        """
         if current.trace_state is None:
             jax.block_until_ready(self.unwrap(value))
         return value
@@ -115,7 +150,9 @@ class MultiStepContext:
         self.last_step_outputs = dict(initial)
         self.non_tensor_outputs: dict[str, Any] = {}
 
-    def set_last_step_output(self, name: str, output: Any, reduce_op: Any = None) -> None:
+    def set_last_step_output(
+        self, name: str, output: Any, reduce_op: ReduceOp | str | None = None
+    ) -> None:
         """Keeps `output`, reduced over replicas if `reduce_op` is given."""
         if current.trace_state is not None and current.trace_state.is_step:
             raise RuntimeError(
@@ -131,13 +168,21 @@ class MultiStepContext:
 
 
 class StrategyExtendedV1(StrategyExtended):
-    """`strategy.extended` with TensorFlow 1's methods added."""
+    """`strategy.extended` with TensorFlow 1's methods added.
 
-    def __init__(self, container_strategy: Any = None) -> None:
+    Args:
+        container_strategy: The strategy to view, by default the current one.
+    """
+
+    def __init__(self, container_strategy: Strategy | StrategyV1 | None = None) -> None:
         super().__init__(_unwrapped(container_strategy))
 
     def non_slot_devices(self, var_list: Sequence[Any]) -> tuple[Device, ...]:
-        """Where an optimizer's own Variables, such as its step count, belong."""
+        """Returns the devices for an optimizer's own Variables, such as its step count.
+
+        Args:
+            var_list: Ignored.
+        """
         return self.parameter_devices
 
     def update_non_slot(
@@ -148,7 +193,15 @@ class StrategyExtendedV1(StrategyExtended):
         kwargs: dict[str, Any] | None = None,
         group: bool = True,
     ) -> Any:
-        """Calls `fn(*args, **kwargs)` so that its writes reach every copy once, unaggregated."""
+        """Returns `fn(*args, **kwargs)`, whose writes reach every copy once, unaggregated.
+
+        Args:
+            colocate_with: What `non_slot_devices` returned.
+            fn: Writes to Variables.
+            args: Its positional arguments.
+            kwargs: Its keyword arguments.
+            group: With False, the result is a list with an entry for each local replica.
+        """
         self._strategy._require_cross_replica("update_non_slot")
         result = self._update_once(self._devices_of(colocate_with)[0], fn, args, kwargs)
         return result if group else list(self._strategy.local_results(result))
@@ -160,9 +213,16 @@ class StrategyExtendedV1(StrategyExtended):
         iterations: int = 1,
         initial_loop_values: dict[str, Any] | None = None,
     ) -> MultiStepContext:
-        """Calls `fn(context, batch)` in the scope, `iterations` times or until the data ends.
+        """Runs steps in a Python loop. `strategy.run_steps` puts them into one program instead.
 
-        It is a Python loop. `strategy.run_steps` puts several steps into one program.
+        Args:
+            fn: Called in the scope as `fn(context, batch)`.
+            iterator: Gives the batches.
+            iterations: The number of calls, unless the data ends first.
+            initial_loop_values: What `context.last_step_outputs` starts with.
+
+        Returns:
+            The context, with the outputs that `fn` set.
         """
         context = MultiStepContext(self._strategy, initial_loop_values or {})
         with self._strategy.scope():
@@ -170,11 +230,5 @@ class StrategyExtendedV1(StrategyExtended):
                 fn(context, batch)
         return context
 
-    def experimental_make_numpy_dataset(
-        self, numpy_input: Any, session: Any = None
-    ) -> NumpyDataset:
-        """The same as `StrategyV1.experimental_make_numpy_dataset`."""
-        return NumpyDataset.of_rows(numpy_input)
-
     run_steps_on_iterator = experimental_run_steps_on_iterator
-    make_numpy_dataset = experimental_make_numpy_dataset
+    make_numpy_dataset = experimental_make_numpy_dataset = StrategyV1.make_numpy_dataset

@@ -18,9 +18,12 @@ _NAME = re.compile(
 
 
 def set_cpu_device_count(n: int) -> None:
-    """Splits the CPU into `n` devices, to try several replicas on a machine with no accelerator.
+    """Splits the CPU into several devices, to try replicas on a machine with no accelerator.
 
-    Call it before JAX does any work. Repeating it with the same count is harmless.
+    Call it before JAX does any work.
+
+    Args:
+        n: The number of devices. Repeating the call with the same number is harmless.
     """
     if isinstance(n, bool) or not isinstance(n, int):
         raise TypeError(f"The CPU device count must be an int, such as 8, but is {n!r}.")

@@ -73,6 +73,9 @@ class PerReplica:
     Pass it to `run`, `reduce`, `gather` or `local_results`. The replicas' shapes may differ.
     Made directly, it belongs to the strategy in scope, or else lies on the first devices.
 
+    Args:
+        values: One array for each replica in this process.
+
     >>> value = rx.PerReplica([[1, 2], [3, 4]])
     >>> value.array.tolist()
     [[1, 2], [3, 4]]
@@ -99,7 +102,12 @@ class PerReplica:
     @staticmethod
     @outside_user_mesh
     def from_array(array: Any, strategy: Any) -> "PerReplica":
-        """Gives replica i `array[i]`. An array from `jax.pmap` is not copied."""
+        """Returns a PerReplica of `array[i]` on replica i. A `jax.pmap` result is not copied.
+
+        Args:
+            array: Has a leading axis with one entry for each replica.
+            strategy: Whose replicas get the entries.
+        """
         replicas: ReplicaMesh = strategy._replicas
         array = arrays.as_array(array, "The array")
         if array.shape[:1] != (replicas.size,):
@@ -136,9 +144,11 @@ class PerReplica:
 
     @property
     def dtype(self) -> Any:
+        """The dtype, which all replicas share."""
         return self._spec.dtype
 
     def block_until_ready(self) -> "PerReplica":
+        """Returns this value once it is computed."""
         self._array.block_until_ready()
         return self
 
@@ -226,10 +236,12 @@ class Mirrored(ArrayOperators):
 
     @property
     def shape(self) -> Shape:
+        """The array's shape."""
         return self._array.shape
 
     @property
     def dtype(self) -> Any:
+        """The array's dtype."""
         return self._array.dtype
 
     def __jax_array__(self) -> jax.Array:
@@ -249,7 +261,12 @@ jax.tree_util.register_pytree_node(
 
 @dataclasses.dataclass(frozen=True)
 class ValueContext:
-    """Tells the function given to `distribute_values_from_function` which replica it serves."""
+    """Tells the function given to `distribute_values_from_function` which replica it serves.
+
+    Args:
+        replica_id_in_sync_group: The replica's number, from 0.
+        num_replicas_in_sync: The number of replicas on all hosts.
+    """
 
     replica_id_in_sync_group: int = 0
     num_replicas_in_sync: int = 1

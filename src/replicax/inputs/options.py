@@ -60,6 +60,10 @@ class InputContext:
         return rows
 
 
+def _alias(name: str) -> property:
+    return property(lambda self: getattr(self, name), doc=f"TensorFlow's name for `{name}`.")
+
+
 @dataclasses.dataclass(frozen=True, init=False)
 class InputOptions:
     """Options for `distribute_dataset` and `distribute_datasets_from_function`.
@@ -117,7 +121,7 @@ class InputOptions:
                 "replication_mode='per_replica'."
             )
 
-    experimental_fetch_to_device = property(lambda self: self.fetch_to_device)
-    experimental_replication_mode = property(lambda self: self.replication_mode)
-    experimental_place_dataset_on_device = property(lambda self: self.place_dataset_on_device)
-    experimental_per_replica_buffer_size = property(lambda self: self.per_replica_buffer_size)
+    experimental_fetch_to_device = _alias("fetch_to_device")
+    experimental_replication_mode = _alias("replication_mode")
+    experimental_place_dataset_on_device = _alias("place_dataset_on_device")
+    experimental_per_replica_buffer_size = _alias("per_replica_buffer_size")

@@ -1,7 +1,6 @@
 """`MirroredStrategy`."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -10,6 +9,7 @@ from replicax.core.devices import DeviceLike, resolve_devices
 from replicax.core.hosts import Hosts
 from replicax.core.mesh import DEFAULT_AXIS_NAME, AxisName, ReplicaMesh
 from replicax.strategies.base import Strategy
+from replicax.variables.partitioners import Partitioner
 
 _CROSS_DEVICE_OPS = ("NcclAllReduce", "HierarchicalCopyAllReduce", "ReductionToOneDevice")
 
@@ -31,9 +31,9 @@ class MirroredStrategy(Strategy):
     def __init__(
         self,
         devices: Iterable[DeviceLike] | None = None,
-        cross_device_ops: Any = None,
+        cross_device_ops: object = None,
         *,
-        variable_partitioner: Any = None,
+        variable_partitioner: Partitioner | None = None,
         mesh: Mesh | None = None,
         axis_name: AxisName = DEFAULT_AXIS_NAME,
     ) -> None:
@@ -48,7 +48,10 @@ class MirroredStrategy(Strategy):
 
 
 def replicas_on(
-    devices: Any, mesh: Any, axis_name: AxisName, hosts: Hosts | None = None
+    devices: Iterable[DeviceLike] | None,
+    mesh: Mesh | None,
+    axis_name: AxisName,
+    hosts: Hosts | None = None,
 ) -> ReplicaMesh:
     """The replicas that a strategy's arguments ask for."""
     if mesh is None:
@@ -65,7 +68,7 @@ def replicas_on(
     return ReplicaMesh(mesh, axis_name if isinstance(axis_name, str) else tuple(axis_name), hosts)
 
 
-def _check_cross_device_ops(given: Any) -> None:
+def _check_cross_device_ops(given: object) -> None:
     names = [given] if isinstance(given, str) else [cls.__name__ for cls in type(given).__mro__]
     known = {
         name.lower() for name in (*_CROSS_DEVICE_OPS, "CrossDeviceOps", "auto", "nccl", "ring")

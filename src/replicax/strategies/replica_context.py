@@ -122,8 +122,14 @@ class ReplicaContext:
             lambda leaf: fn(_array(leaf, caller)), value, is_leaf=lambda x: isinstance(x, Shard)
         )
 
-    def all_reduce(self, reduce_op: ReduceOp | str, value: Any, options: Any = None) -> Any:
-        """Combines the replicas' values, and gives each the result. MEAN weighs them equally."""
+    def all_reduce(self, reduce_op: ReduceOp | str, value: Any, options: object = None) -> Any:
+        """Returns the replicas' values combined element by element, on every replica.
+
+        Args:
+            reduce_op: "sum", "mean", "min", "max" or "prod". The mean weighs replicas equally.
+            value: An array or a pytree of arrays.
+            options: TensorFlow's communication options, which change nothing.
+        """
         self._require_current()
         op, group = ReduceOp(reduce_op), self._group
         if op is ReduceOp.MEAN:
@@ -140,19 +146,36 @@ class ReplicaContext:
             for x in leaves
         )
 
-    def all_gather(self, value: Any, axis: int, options: Any = None) -> Any:
-        """Concatenates the replicas' values along `axis`, on which their lengths may differ."""
+    def all_gather(self, value: Any, axis: int, options: object = None) -> Any:
+        """Returns the replicas' values concatenated in the order of their ids.
+
+        Args:
+            value: An array or a pytree of arrays.
+            axis: The axis to concatenate along. The replicas' lengths may differ on it.
+            options: TensorFlow's communication options, which change nothing.
+        """
         return self._map(
             "all_gather", lambda x: gather_rows(x, self._group, axis, "all_gather"), value
         )
 
     def broadcast(self, value: Any, source: int = 0) -> Any:
-        """Gives every replica the value of replica `source`, bit for bit."""
+        """Returns one replica's value on every replica, bit for bit.
+
+        Args:
+            value: An array or a pytree of arrays.
+            source: That replica's id, as a Python int.
+        """
         source = checked_source(source, self._group.size)
         return self._map("broadcast", lambda x: ops.broadcast(x, self._group, source), value)
 
     def reduce_scatter(self, reduce_op: ReduceOp | str, value: Any, axis: int = 0) -> Any:
-        """Like `all_reduce`, but replica i gets only part i of the result along `axis`."""
+        """Returns, on replica i, shard i of what `all_reduce` would give.
+
+        Args:
+            reduce_op: As for `all_reduce`.
+            value: An array or a pytree of arrays.
+            axis: The axis to shard. The replica count must divide its length.
+        """
         op = ReduceOp(reduce_op)
         if op is ReduceOp.MEAN:
             note_equal_weights("`reduce_scatter` with MEAN")
@@ -163,7 +186,13 @@ class ReplicaContext:
         return self._map("reduce_scatter", scatter, value)
 
     def all_to_all(self, value: Any, split_axis: int = 0, concat_axis: int = 0) -> Any:
-        """Sends part i of `split_axis` to replica i, which joins the parts on `concat_axis`."""
+        """Returns this replica's shard of every replica's value, concatenated.
+
+        Args:
+            value: An array or a pytree of arrays.
+            split_axis: The axis to cut into equal shards. Shard i goes to replica i.
+            concat_axis: The axis along which the received shards are joined.
+        """
 
         def exchange(x: jax.Array) -> jax.Array:
             split = self._divided(x, split_axis, "all_to_all")
@@ -184,7 +213,13 @@ class ReplicaContext:
     def moments(
         self, x: Any, axis: int | Sequence[int] | None = 0, keepdims: bool = False
     ) -> tuple[Any, Any]:
-        """The mean and variance over `axis` of all replicas' rows, as on one device."""
+        """Returns the mean and the variance of all replicas' rows, as on one device.
+
+        Args:
+            x: An array or a pytree of arrays.
+            axis: The axes to reduce, or None for all.
+            keepdims: Whether those axes stay, with length 1.
+        """
 
         def both(leaf: jax.Array) -> tuple[jax.Array, ...]:
             given = range(leaf.ndim) if axis is None else axis
@@ -204,8 +239,13 @@ class ReplicaContext:
     ) -> Any:
         """Calls `merge_fn(strategy, *args, **kwargs)` in a cross-replica context.
 
-        Arrays among the arguments become `PerReplica`s, and a `PerReplica` in the result gives
-        each replica its own part. It runs inside the step's program.
+        Args:
+            merge_fn: Runs inside the step's program.
+            args: Its positional arguments. Arrays among them become `PerReplica`s.
+            kwargs: Its keyword arguments, likewise.
+
+        Returns:
+            Its result, in which a `PerReplica` becomes this replica's own value.
         """
         self._require_current()
         require_argument_list(args)

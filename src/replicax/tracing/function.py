@@ -96,9 +96,16 @@ def function(**options: Any) -> Callable[[Callable[P, T]], Callable[P, T]]: ...
 def function(func: Any = None, **options: Any) -> Any:
     """Compiles a cross-replica function, with its `run`s, `reduce`s and writes, into one program.
 
-    Arguments are traced or static as in `Strategy.run`. An iterator argument advances on each
-    call by as many items as the function takes. TensorFlow's `jit_compile`, `autograph`,
-    `reduce_retracing` and `input_signature` are accepted and change nothing.
+    Arguments are traced or static as in `Strategy.run`. An iterator argument advances on each call
+    by as many items as the function takes.
+
+    Args:
+        func: The function to compile.
+        **options: TensorFlow's `jit_compile`, `autograph`, `reduce_retracing` and
+            `input_signature`, which change nothing.
+
+    Returns:
+        The compiled function, or without `func` a decorator.
 
     >>> strategy = rx.MirroredStrategy(jax.devices()[:4])
     >>> @rx.function

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from replicax.collectives import ops
 from replicax.core import arrays
@@ -12,12 +13,18 @@ from replicax.strategies.replica_context import lengths_on_replicas
 
 
 def compute_average_loss(
-    per_example_loss: Any, sample_weight: Any = None, global_batch_size: Any = None
+    per_example_loss: ArrayLike,
+    sample_weight: ArrayLike | None = None,
+    global_batch_size: ArrayLike | None = None,
 ) -> jax.Array:
-    """This replica's share of the mean loss: its weighted sum over the global batch size.
+    """Returns this replica's share of the mean loss: its weighted sum over the global batch size.
 
-    By default that size is the true number of rows on all replicas, whatever the weights. Sum
-    the result over replicas to get the mean. A batch of no rows gives 0.
+    Sum the result over replicas to get the mean. A batch of no rows gives 0.
+
+    Args:
+        per_example_loss: An array with one entry, or one subarray, for each of this replica's rows.
+        sample_weight: A weight for each row.
+        global_batch_size: By default the true number of rows on all replicas, whatever the weights.
 
     >>> float(rx.compute_average_loss(jnp.array([1.0, 2.0, 6.0])))
     3.0
@@ -41,7 +48,10 @@ def compute_average_loss(
 
 
 def scale_regularization_loss(regularization_loss: Any) -> jax.Array:
-    """This replica's share of a loss that all replicas compute alike: its sum over their number.
+    """Returns this replica's share of a loss that all replicas compute alike.
+
+    Args:
+        regularization_loss: An array or a pytree, which is summed and divided by the replica count.
 
     >>> strategy = rx.MirroredStrategy(jax.devices()[:4])
     >>> shares = strategy.run(lambda: rx.scale_regularization_loss(jnp.array([1.0, 3.0])))
@@ -67,7 +77,7 @@ def _global_rows(losses: jax.Array) -> int:
     return sum(lengths_on_replicas(losses) or [len(losses) * count])
 
 
-def _checked(size: Any) -> Any:
+def _checked(size: ArrayLike) -> int | jax.Array:
     array = arrays.as_array(size, "`global_batch_size`")
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"`global_batch_size` must be an int, but has dtype {array.dtype}.")
@@ -80,7 +90,7 @@ def _checked(size: Any) -> Any:
     return int(array)
 
 
-def _weights_for(losses: jax.Array, sample_weight: Any) -> jax.Array:
+def _weights_for(losses: jax.Array, sample_weight: ArrayLike) -> jax.Array:
     """Lines the weights up with the rows, where NumPy would line them up with the last axis."""
     given = jnp.asarray(arrays.as_array(sample_weight, "`sample_weight`"))
     weights = given[..., 0] if given.shape[losses.ndim :] == (1,) else given

@@ -51,9 +51,14 @@ def variable_scope(
     initializer: Any = None,
     dtype: Any = None,
 ) -> Iterator[VariableScope]:
-    """Prefixes the names of `get_variable` and sets its defaults. Inner scopes inherit them.
+    """Returns a context that sets the prefix and defaults of `get_variable`. Inner ones inherit.
 
-    With `reuse=True` Variables must exist already; with `"auto"` they are made if they do not.
+    Args:
+        name: The prefix to add, or a scope to enter again.
+        partitioner: The default partitioner.
+        reuse: With True, Variables must exist already. With `"auto"` they are made if they do not.
+        initializer: The default initializer.
+        dtype: The default dtype.
 
     >>> with rx.MirroredStrategy().scope():
     ...     with rx.variable_scope("model", partitioner=rx.fixed_size_partitioner(2)):
@@ -89,10 +94,18 @@ def get_variable(
     synchronization: Any = "auto",
     aggregation: Any = "none",
 ) -> Variable:
-    """Makes the Variable `name` in the current `variable_scope`, or finds it if that reuses.
+    """Returns a new Variable in the current `variable_scope`, or the existing one if that reuses.
 
-    Each strategy has its own names. `initializer` is what `Variable` takes as its initial value;
-    by default, Glorot uniform for floats and zeros otherwise.
+    Args:
+        name: Its name within the scope. Each strategy has its own names.
+        shape: Its shape, unless `initializer` is an array.
+        dtype: Its dtype.
+        initializer: What `Variable` takes as its initial value. By default Glorot uniform for
+            floats, and zeros otherwise.
+        trainable: As for `Variable`.
+        partitioner: As for `Variable`.
+        synchronization: As for `Variable`.
+        aggregation: As for `Variable`.
     """
     scope = _scopes.innermost
     name = scope._full_name(name)

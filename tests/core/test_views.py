@@ -156,6 +156,7 @@ def test_traced_values_fall_back_to_the_repr(strategy):
     assert views == [None, None]
 
 
+@pytest.mark.slow
 def test_parameter_servers_show_their_shards():
     with rx.local_cluster(workers=1, ps=2) as resolver:
         strategy = rx.ParameterServerStrategy(resolver, rx.FixedShardsPartitioner(2), timeout=120)
@@ -169,6 +170,7 @@ def test_parameter_servers_show_their_shards():
         assert sum(int(row[2].removesuffix(" B")) for row in rows(strategy)[:2]) == 48
 
 
+@pytest.mark.slow
 def test_one_host_alone_shows_what_it_holds():
     def show():
         strategy = rx.MultiWorkerMirroredStrategy()
