@@ -5,8 +5,11 @@ import resource
 
 import jax
 import numpy as np
+import pytest
 
 import replicax as rx
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_full_disk_or_a_damaged_shard_on_one_host(tmp_path):

@@ -27,6 +27,7 @@ def restored(directory, size):
     return rx.CheckpointManager(directory, {"v": v}).restore(), set(v.numpy().tolist())
 
 
+@pytest.mark.slow
 def test_sigkill_at_20_random_moments(tmp_path):
     done = run(
         """
@@ -71,6 +72,7 @@ def test_sigkill_at_20_random_moments(tmp_path):
     assert cut_short >= 5 and entries <= 2
 
 
+@pytest.mark.slow
 def test_a_full_disk_raises_and_an_exit_waits_for_the_last_save(tmp_path):
     done = run(
         """
@@ -101,6 +103,7 @@ def test_a_full_disk_raises_and_an_exit_waits_for_the_last_save(tmp_path):
     assert restored(tmp_path, 100_000) == (2, {2.0})
 
 
+@pytest.mark.slow
 def test_sigterm_saves_the_step_and_ends_the_loop(tmp_path):
     done = run(
         """
@@ -126,6 +129,7 @@ def test_sigterm_saves_the_step_and_ends_the_loop(tmp_path):
     assert restored(tmp_path, 2) == (4, {4.0})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("polls", [False, True])
 def test_a_script_that_does_not_answer_can_still_be_ended(tmp_path, polls):
     done = run(

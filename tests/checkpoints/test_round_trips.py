@@ -178,6 +178,7 @@ def start_training(strategy, noise, shard_state="auto"):
     return train, {"params": params, "optimizer": optimizer, "keys": keys, "data": batches}
 
 
+@pytest.mark.slow
 def test_a_resumed_run_has_the_bits_of_an_undisturbed_one(tmp_path):
     train, items = start_training(mirrored(2), noise=1.0)
     train(4)
@@ -188,6 +189,7 @@ def test_a_resumed_run_has_the_bits_of_an_undisturbed_one(tmp_path):
     np.testing.assert_array_equal(train(None), want)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_under_another_strategy(tmp_path):
     train, items = start_training(mirrored(2), noise=0.0, shard_state=True)
     halfway = train(3)
@@ -257,6 +259,7 @@ def test_a_store_without_renaming_lists_only_what_is_marked_complete(tmp_path):
     assert manager.all_steps() == [2, 3]
 
 
+@pytest.mark.slow
 def test_a_sharded_array_is_never_whole(tmp_path):
     shape, strategy = (8 * 1024 + 1, 512), mirrored(8)
     options = {"partitioner": rx.FixedShardsPartitioner(8)}

@@ -64,6 +64,7 @@ def test_an_empty_replica_leaves_the_mean_right_and_the_gradients_finite():
     assert total / rows == 5
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @example(rows=0, size=3, replicas=2)
 @example(rows=7, size=5, replicas=8)

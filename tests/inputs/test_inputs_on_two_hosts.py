@@ -12,6 +12,8 @@ import pytest
 
 import replicax as rx
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def outcomes():

@@ -28,6 +28,7 @@ STRATEGIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_training_equals_plain_jax_on_data_that_ends_early_and_unevenly(name):
     transformation = optax.chain(optax.clip_by_global_norm(2.0), optax.sgd(0.1, momentum=0.9))
@@ -63,6 +64,7 @@ def test_training_equals_plain_jax_on_data_that_ends_early_and_unevenly(name):
         strategy.run_steps(step, batches, 3)
 
 
+@pytest.mark.slow
 def test_keys_counters_and_unequal_shapes_match_single_steps():
     def play(run):
         strategy = mirrored(2)

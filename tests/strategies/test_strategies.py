@@ -42,6 +42,7 @@ def test_bad_input(make, error, message):
         make()
 
 
+@pytest.mark.slow
 def test_importing_starts_no_backend_and_loads_no_heavy_dependency():
     code = """
 import sys, replicax as rx

@@ -63,6 +63,7 @@ class CheckpointManager:
 
     @property
     def directory(self) -> str:
+        """Where the checkpoints are. A local path is absolute."""
         return self._directory
 
     @functools.cached_property
@@ -75,6 +76,9 @@ class CheckpointManager:
         """Starts to save the items as they are now. Training may go on at once.
 
         It first waits for the previous save, and raises that one's error if it failed.
+
+        Args:
+            step: The checkpoint's number, which the directory must not have yet.
         """
         _require_no_trace("save")
         step, items = _checked_step(step), checked_items(self.items)
@@ -91,10 +95,14 @@ class CheckpointManager:
             raise
 
     def restore(self, step: int | None = None, *, items: Iterable[str] | None = None) -> int | None:
-        """Restores `step`, by default the newest, and returns it; or None if there is none yet.
+        """Restores a checkpoint. If anything does not fit, it raises and changes no Variable.
 
-        `items` names those to restore. Without it, the checkpoint must have exactly the manager's.
-        If anything does not fit or cannot be read, it raises and changes no Variable.
+        Args:
+            step: By default the newest.
+            items: The names to restore. Without it, the checkpoint must have exactly the manager's.
+
+        Returns:
+            The step, or None if there is no checkpoint yet.
         """
         from replicax.checkpoints.restoring import restore
 
@@ -114,9 +122,13 @@ class CheckpointManager:
         return restored
 
     def save_if_preempted(self, step: int) -> bool:
-        """After SIGTERM to any process, saves `step`, waits for that, and returns True on all.
+        """Saves if any process has had SIGTERM. Call it after every step, on every host.
 
-        Call it after every step, on every host. Otherwise it returns False and waits for nothing.
+        Args:
+            step: The checkpoint's number.
+
+        Returns:
+            True on all hosts once that save is complete. Otherwise False, without waiting.
         """
         _require_no_trace("save_if_preempted")
         if not isinstance(step, (jax.Array, Variable)):  # Reading one would wait for the device.
@@ -130,12 +142,12 @@ class CheckpointManager:
         return True
 
     def all_steps(self) -> list[int]:
-        """The steps of the complete checkpoints, oldest first, after any save in progress."""
+        """Returns the steps of the complete checkpoints, oldest first, once any save has ended."""
         saving.join(self._folder)
         return self._folder.steps()
 
     def latest_step(self) -> int | None:
-        """The step that `restore()` would restore."""
+        """Returns the last of `all_steps()`, or None if there is none."""
         return max(self.all_steps(), default=None)
 
     def __enter__(self) -> Self:
