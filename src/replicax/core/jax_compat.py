@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from jax.extend import core as jex
@@ -12,6 +12,8 @@ from jax.extend import source_info_util
 from jax.interpreters import partial_eval
 
 from replicax.core.cpu_tuning import sched_batch_threads
+
+AnyJaxpr: TypeAlias = jex.Jaxpr | jex.ClosedJaxpr
 
 # By default XLA's CPU compiler starts all gathers at once. In JAX 0.10 it also merges those
 # that `jax.checkpoint` repeats, so that each layer stays whole until the backward pass.
@@ -46,9 +48,10 @@ def array_type(shape: Sequence[int], dtype: Any, weak_type: bool = False) -> Any
     return jax.core.ShapedArray(shape, dtype, weak_type, sharding=sharding)
 
 
-def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+def open_jaxpr(closed: AnyJaxpr) -> tuple[jex.Jaxpr, Sequence[Any]]:
     """Splits a jaxpr, closed or not, into its equations and its constants."""
-    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+    jaxpr: Any = getattr(closed, "jaxpr", closed)
+    return jaxpr, getattr(closed, "consts", ())
 
 
 def is_jaxpr(value: Any) -> bool:

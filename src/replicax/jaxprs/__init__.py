@@ -1,58 +1,27 @@
 """Reading and replaying jaxprs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import lax
-from jax.extend import core as jex
 
 from replicax.core import arrays, jax_compat
-from replicax.core.jax_compat import open_jaxpr
+from replicax.jaxprs.equations import ELEMENTWISE as ELEMENTWISE
+from replicax.jaxprs.equations import Rule as Rule
+from replicax.jaxprs.equations import all_equations as all_equations
+from replicax.jaxprs.equations import bind as bind
+from replicax.jaxprs.equations import constants as constants
+from replicax.jaxprs.equations import evaluate as evaluate
+from replicax.jaxprs.equations import is_collective as is_collective
+from replicax.jaxprs.equations import named_axes as named_axes
+from replicax.jaxprs.equations import shape_of as shape_of
+from replicax.jaxprs.equations import type_of as type_of
+from replicax.jaxprs.equations import with_nested as with_nested
 
-ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
-    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor
-    ge gt imag integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg
-    nextafter not one_minus_square or pow real reduce_precision rem round rsqrt select_n
-    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square
-    stop_gradient sub tan tanh xor
-    """.split()  # noqa: SIM905
-)
 _CALLS = {"jit", "closed_call", "call", "core_call", "eval_jaxpr"}
 _CALLS_WITH_RULES = {"remat2", "custom_jvp_call", "custom_vjp_call"}
-_LOCAL_AXIS_USERS = {"axis_index", "pvary", "pcast"}
 _SHARED_BARRIER = "barrier_before_collectives"
-
-Rule = Callable[[Any, list[Any]], Sequence[Any]]
-
-
-def bind(eqn: Any, operands: Sequence[Any]) -> list[Any]:
-    """Applies the operation of `eqn` to new operands."""
-    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-    return list(results) if eqn.primitive.multiple_results else [results]
-
-
-def evaluate(
-    closed: Any,
-    args: Sequence[Any],
-    rule: Rule = bind,
-    constant: Callable[[Any], Any] = lambda value: value,
-) -> list[Any]:
-    """Replays a jaxpr, with `rule(eqn, operands)` giving each equation's results.
-
-    `constant` turns the jaxpr's constants and literals into the kind of value that `rule` takes.
-    """
-    jaxpr, consts = open_jaxpr(closed)
-    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(constant, consts), *args], strict=True))
-
-    def read(atom: Any) -> Any:
-        return constant(atom.val) if isinstance(atom, jex.Literal) else env[atom]
-
-    for eqn in jaxpr.eqns:
-        with jax_compat.equation_context(eqn):
-            env.update(zip(eqn.outvars, rule(eqn, [read(atom) for atom in eqn.invars])))
-    return [read(atom) for atom in jaxpr.outvars]
 
 
 def is_plain_call(eqn: Any) -> bool:
@@ -128,39 +97,3 @@ def bodies(eqn: Any, operands: Sequence[Any]) -> list[tuple[Any, list[Any]]] | N
         return [(params["cond_jaxpr"], for_cond + carry), (params["body_jaxpr"], for_body + carry)]
     body = params["jaxpr"] if name == "scan" else called_jaxpr(eqn)
     return None if body is None else [(body, list(operands))]
-
-
-def with_nested(eqn: Any) -> Iterator[Any]:
-    """`eqn` and all equations inside it."""
-    yield eqn
-    for body in jex.jaxprs_in_params(eqn.params):
-        yield from all_equations(body)
-
-
-def all_equations(closed: Any) -> Iterator[Any]:
-    for eqn in open_jaxpr(closed)[0].eqns:
-        yield from with_nested(eqn)
-
-
-def constants(closed: Any) -> Iterator[Any]:
-    """All the numbers and arrays that are baked into a jaxpr."""
-    jaxpr, consts = open_jaxpr(closed)
-    yield from consts
-    atoms = [*(atom for eqn in jaxpr.eqns for atom in eqn.invars), *jaxpr.outvars]
-    yield from (atom.val for atom in atoms if isinstance(atom, jex.Literal))
-    for eqn in jaxpr.eqns:
-        for param in eqn.params.values():
-            for body in filter(jax_compat.is_jaxpr, param if type(param) is tuple else [param]):
-                yield from constants(body)
-
-
-def named_axes(eqn: Any) -> tuple[Any, ...]:
-    names = eqn.params.get("axis_name", eqn.params.get("axes", ()))
-    return tuple(names) if isinstance(names, (tuple, list)) else (names,)
-
-
-def is_collective(eqn: Any, axes: Sequence[str]) -> bool:
-    """Whether `eqn` exchanges data between the replicas along `axes`."""
-    return eqn.primitive.name not in _LOCAL_AXIS_USERS and any(
-        name in axes for name in named_axes(eqn)
-    )

@@ -10,10 +10,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import core as jex
 from jax.extend import random as jex_random
 
 from replicax import jaxprs
 from replicax.core import arrays
+from replicax.core.jax_compat import AnyJaxpr
+from replicax.jaxprs.sharding_rules import ShardedDim, elementwise_rule
 
 
 class Window(NamedTuple):
@@ -35,10 +38,10 @@ class Windows:
         self.made_a_whole = False
         """Whether an operation had to compute all of its result, for a window to be cut from it."""
 
-    def evaluate(self, closed: Any, output: int) -> _Lazy:
+    def evaluate(self, closed: AnyJaxpr, output: int) -> _Lazy:
         return self._call(closed, [])[output]
 
-    def _call(self, closed: Any, operands: Sequence[_Lazy]) -> list[_Lazy]:
+    def _call(self, closed: AnyJaxpr, operands: Sequence[_Lazy]) -> list[_Lazy]:
         return jaxprs.evaluate(closed, operands, self._equation, self._constant)
 
     def _constant(self, constant: Any) -> _Lazy:
@@ -53,12 +56,12 @@ class Windows:
 
         return _Lazy(shape, whole, functools.cache(part))
 
-    def _equation(self, eqn: Any, operands: list[_Lazy]) -> list[_Lazy]:
+    def _equation(self, eqn: jex.JaxprEqn, operands: list[_Lazy]) -> list[_Lazy]:
         if (body := jaxprs.called_jaxpr(eqn)) is not None:
             return self._call(body, operands)
         wholes = functools.cache(lambda: jaxprs.bind(eqn, [x.whole() for x in operands]))
         results = [
-            self._cut_from(var.aval.shape, functools.partial(lambda i: wholes()[i], i))
+            self._cut_from(jaxprs.shape_of(var), functools.partial(lambda i: wholes()[i], i))
             for i, var in enumerate(eqn.outvars)
         ]
         if len(results) == 1 and len(results[0].shape) > self._window.axis:
@@ -67,16 +70,13 @@ class Windows:
         return results
 
     def _rule(
-        self, eqn: Any, operands: list[_Lazy], shape: arrays.Shape
+        self, eqn: jex.JaxprEqn, operands: list[_Lazy], shape: arrays.Shape
     ) -> Callable[[], Any] | None:
         name, params, (axis, start, size) = eqn.primitive.name, eqn.params, self._window
         cut = arrays.with_length(shape, axis, size)
-        same_rank = all(len(x.shape) in (0, len(shape)) for x in operands)
-        if name in jaxprs.ELEMENTWISE or (name == "bitcast_convert_type" and same_rank):
-            spans = [bool(x.shape) and x.shape[axis] == shape[axis] for x in operands]
-            return lambda: jaxprs.bind(
-                eqn, [x.part() if spanning else x.whole() for x, spanning in zip(operands, spans)]
-            )[0]
+        if rule := elementwise_rule(eqn, ShardedDim(axis)):
+            needed = [x.part if is_cut else x.whole for x, is_cut in zip(operands, rule.operands)]
+            return lambda: rule.apply(*(compute() for compute in needed))
         if name == "broadcast_in_dim":
             dims, (x,) = params["broadcast_dimensions"], operands
             if axis not in dims or x.shape[dims.index(axis)] == 1:
@@ -92,9 +92,9 @@ class _Lazy(NamedTuple):
     part: Callable[[], Any]
 
 
-def _counts_positions(eqn: Any) -> bool:
+def _counts_positions(eqn: jex.JaxprEqn) -> bool:
     """Whether each random number is a hash of the key and its position in the array."""
-    key = eqn.invars[0].aval
+    key = jaxprs.type_of(eqn.invars[0])
     is_threefry = key.shape == () and key.dtype.name == "key<fry>"
     return is_threefry and jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
 

@@ -12,7 +12,7 @@ from replicax.core import arrays
 from replicax.core.mesh import ReplicaMesh
 from replicax.jaxprs.markers import Note, mark
 from replicax.training.optimizer import sparse
-from replicax.training.optimizer.partitioning import Block
+from replicax.training.optimizer.partitioning import LocalShard
 from replicax.variables import shard_ops
 from replicax.variables.embedding import IndexedSlices, checked_ids, flat_slices
 from replicax.variables.layout import Layout, Split
@@ -20,7 +20,7 @@ from replicax.variables.shard import Shard
 
 
 def checked(gradient: Any, layout: Layout, label: str) -> Any:
-    """The gradient in the parameter's dtype: an array, a Block or flat IndexedSlices."""
+    """The gradient in the parameter's dtype: an array, a LocalShard or flat IndexedSlices."""
     what = f"The gradient of {label}"
     if gradient is None:
         raise ValueError(f"{what} is None. Differentiate with respect to it, or pass zeros.")
@@ -33,7 +33,7 @@ def checked(gradient: Any, layout: Layout, label: str) -> Any:
     if isinstance(gradient, Shard):
         if gradient.split != layout.split:
             raise ValueError(f"{what} is the shard of another array. Use its own `.local`.")
-        return Block(_typed(gradient.array, layout.block_shape, layout, what), gradient.split)
+        return LocalShard(_typed(gradient.array, layout.block_shape, layout, what), gradient.split)
     if isinstance(gradient, (dict, tuple, zip)):
         raise ValueError(
             f"{what} is a {type(gradient).__name__}, so it does not have the structure of the "
@@ -54,9 +54,9 @@ def _typed(x: Any, shape: arrays.Shape, layout: Layout, what: str) -> jax.Array:
 def summed(
     gradients: Sequence[Any], splits: Sequence[Split | None], replicas: ReplicaMesh, wire_dtype: Any
 ) -> list[Any]:
-    """Each sum as a whole array, as a Block where `splits` has one, or as distinct Rows."""
+    """Each sum as a whole array, as a LocalShard where `splits` has one, or as distinct Rows."""
     group = Group.of(replicas)
-    dense = [i for i, g in enumerate(gradients) if not isinstance(g, (Block, IndexedSlices))]
+    dense = [i for i, g in enumerate(gradients) if not isinstance(g, (LocalShard, IndexedSlices))]
     # With no dense gradient, the note still proves that all replicas get here.
     local = dict(zip(dense, mark([gradients[i] for i in dense] or [0], Note.GRADIENT)))
     if wire_dtype is not None and group.size > 1:
@@ -68,7 +68,7 @@ def summed(
             results[i] = sparse.summed_rows(gradients[i], group)
         elif i in local and (split := splits[i]) is not None:
             block = shard_ops.sum_and_take(local.pop(i), split, replicas)
-            results[i] = Block(block.astype(gradients[i].dtype), split)
+            results[i] = LocalShard(block.astype(gradients[i].dtype), split)
     for i, total in zip(local, packing.sum_all(list(local.values()), group)):
         results[i] = total.astype(gradients[i].dtype)
     return results

@@ -13,7 +13,7 @@ from replicax.collectives.group import Group
 from replicax.core import jax_compat
 from replicax.core.mesh import ReplicaMesh
 from replicax.strategies.replica_context import gather_rows
-from replicax.training.optimizer.partitioning import Block
+from replicax.training.optimizer.partitioning import LocalShard
 from replicax.variables import rows, shard_ops
 from replicax.variables.embedding import IndexedSlices
 from replicax.variables.layout import Layout, Split
@@ -42,22 +42,22 @@ def summed_rows(slices: IndexedSlices, group: Group) -> Rows:
     return Rows(distinct, jax.ops.segment_sum(values, places, len(ids)))
 
 
-def _at(block: Any, split: Split | None, replicas: ReplicaMesh, new: Rows) -> tuple[Any, Any]:
+def _at(shard: Any, split: Split | None, replicas: ReplicaMesh, new: Rows) -> tuple[Any, Any]:
     is_cut_across = split is not None and split.axis > 0
     own = shard_ops.take(new.values, split, replicas) if split and is_cut_across else new.values
-    return block.at[rows.local_ids(new.ids, split, replicas)], own
+    return shard.at[rows.local_ids(new.ids, split, replicas)], own
 
 
-def with_rows(block: Any, split: Split | None, replicas: ReplicaMesh, new: Rows) -> jax.Array:
-    """This replica's block of a table, with some rows replaced."""
-    places, values = _at(block, split, replicas, new)
+def with_rows(shard: Any, split: Split | None, replicas: ReplicaMesh, new: Rows) -> jax.Array:
+    """This replica's shard of a table, with some rows replaced."""
+    places, values = _at(shard, split, replicas, new)
     return places.set(values, mode="drop")
 
 
 def as_dense(gradient: Rows, layout: Layout, split: Split | None, replicas: ReplicaMesh) -> Any:
     shape = dataclasses.replace(layout, split=split).block_shape
     dense = with_rows(jnp.zeros(shape, layout.dtype), split, replicas, gradient)
-    return Block(dense, split) if split else dense
+    return LocalShard(dense, split) if split else dense
 
 
 def accumulates(treedef: Any) -> bool:

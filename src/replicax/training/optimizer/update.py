@@ -9,7 +9,7 @@ from replicax import jaxprs
 from replicax.core.context import current
 from replicax.training.optimizer import gradients, sparse
 from replicax.training.optimizer.parameters import Parameters
-from replicax.training.optimizer.partitioning import Block, run_on_blocks, whole_type
+from replicax.training.optimizer.partitioning import LocalShard, run_on_shards, whole_type
 from replicax.training.optimizer.state import StateForm
 from replicax.variables import rows
 from replicax.variables.storage import VariableStorage
@@ -42,8 +42,10 @@ def apply_update(
     split_of = {owner: split for owner, split in zip(owners, splits) if split}
     grads = gradients.summed(local, [split_of.get(i) for i in range(count)], replicas, wire_dtype)
     if replicas.platform == "cpu":
-        _wait_for_all([g for g, split in zip(grads, splits) if isinstance(g, Block) and not split])
-    inputs = [Block(x, split) if split else x for x, split in zip(old, splits)]
+        _wait_for_all(
+            [g for g, split in zip(grads, splits) if isinstance(g, LocalShard) and not split]
+        )
+    inputs = [LocalShard(x, split) if split else x for x, split in zip(old, splits)]
 
     tables = {i: g for i, g in enumerate(grads) if isinstance(g, sparse.Rows)}
     if tables and (
@@ -59,7 +61,7 @@ def apply_update(
     grads = [tables[i].values if i in tables else g for i, g in enumerate(grads)]
 
     wanted = [None if i in by_rows else split for i, split in enumerate(splits)]
-    new = run_on_blocks(update, grads + inputs, wanted, replicas)
+    new = run_on_shards(update, grads + inputs, wanted, replicas)
     for i, ids in by_rows.items():
         new[i] = sparse.with_rows(old[i], splits[i], replicas, sparse.Rows(ids, new[i]))
 
@@ -72,7 +74,7 @@ def apply_update(
         trace_state.write(storage, [next(remaining) for _ in storage.layouts])
 
 
-def _wait_for_all(blocks: Sequence[Block]) -> None:
+def _wait_for_all(blocks: Sequence[LocalShard]) -> None:
     """Holds back the updates of mirrored parameters until the backward pass is over.
 
     Otherwise a gather might overwrite a parameter that is still needed, so XLA would copy each
