@@ -47,6 +47,7 @@ from .variables.partitioners import fixed_size_partitioner as fixed_size_partiti
 from .variables.scopes import get_variable as get_variable
 from .variables.scopes import variable_scope as variable_scope
 from .variables.shard import unshard as unshard
+from .variables.variable import Stateful as Stateful
 from .variables.variable import Variable as Variable
 from .variables.variable import create_mirrored_variable as create_mirrored_variable
 

@@ -64,3 +64,31 @@ def test_pytree_classes_stay_pytrees_with_their_keys(alone):
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, rtol=1e-6), got, want)
     assert got[0].shift.frozen.tolist() == [1, 1]
     assert Model.__call__ is method
+
+
+def test_subclasses_of_variable_and_optimizer_live_on_the_servers(alone):
+    class Scaled(rx.Variable):
+        def __init__(self, value, factor):
+            super().__init__(value)
+            self.factor = factor
+
+        def scaled(self):
+            return self.factor * self.value
+
+    class Halving(rx.Optimizer):
+        def __init__(self, variable):
+            super().__init__(optax.sgd(1.0), variable)
+            self.apply = self.apply_gradients  # It refers back to this Optimizer.
+
+        def apply_gradients(self, grads):
+            super().apply_gradients(grads / 2)
+
+    strategy = alone.strategy
+    with strategy.scope():
+        w = Scaled([4.0, 8.0], 0.5)
+        optimizer = Halving(w)
+    for _ in range(2):
+        alone.schedule(strategy.run, args=(lambda: optimizer.apply(w.scaled()),))
+    alone.join()
+    assert "parameter server" in repr(w)
+    assert w.numpy().tolist() == [2.25, 4.5]

@@ -15,8 +15,9 @@ import tensorstore as ts
 from etils import epath
 
 from replicax.checkpoints import orbax_compat
-from replicax.checkpoints.blocks import Block, SavedArray, block_lengths
 from replicax.checkpoints.items import ArrayPath, array_name
+from replicax.variables.snapshots import block_lengths
+from replicax.variables.storage import Block, SavedArray
 
 _CHUNK_BYTES = 16 << 20
 _BYTES_IN_FLIGHT = 64 << 20

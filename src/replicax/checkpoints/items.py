@@ -12,7 +12,7 @@ from replicax.core.enums import VariableAggregation
 from replicax.inputs.dataset import DistributedDataset
 from replicax.inputs.iterator import DistributedIterator
 from replicax.inputs.plain import from_plain, to_plain
-from replicax.variables.variable import Stateful, Variable
+from replicax.variables.variable import Stateful, Variable, is_stateful
 
 # The item's name, then the keys down to one array. An int is a place in a list or tuple.
 ArrayPath: TypeAlias = tuple[str | int, ...]
@@ -50,14 +50,14 @@ class ArraysItem:
                 )
 
     def _find(self, path: ArrayPath, value: Any) -> Iterator[tuple[ArrayPath, Variable]]:
-        leaves, _ = jax.tree.flatten_with_path(value, lambda node: isinstance(node, Stateful))
+        leaves, _ = jax.tree.flatten_with_path(value, is_stateful)
         for keys, leaf in leaves:
             if isinstance(leaf, Variable):
                 yield path + _keys(keys), leaf
-            elif hasattr(leaf, "_state_variables"):
-                yield from self._find(path + _keys(keys), leaf._state_variables())
+            elif isinstance(leaf, Stateful):
+                yield from self._find(path + _keys(keys), leaf.state_variables())
             else:
-                fix = "Put other values in an `rx.Variable`."
+                fix = "Put other values in an `rx.Variable`, or give the class `state_variables()`."
                 if isinstance(leaf, DistributedDataset):
                     fix = "Pass `iter(dataset)`, and take the batches from that iterator."
                 raise TypeError(
@@ -141,7 +141,7 @@ def checked_items(items: Any) -> dict[str, Item]:
         if not isinstance(name, str) or not name:
             raise TypeError(f"The name of an item must be a non-empty string, but is {name!r}.")
         has_state = all(hasattr(type(value), method) for method in ("get_state", "set_state"))
-        is_iterator = has_state and not isinstance(value, Stateful)
+        is_iterator = has_state and not is_stateful(value)
         checked[name] = (IteratorItem if is_iterator else ArraysItem)(name, value)
     _check_names(path for _, paths in variables_of(checked.values()) for path in paths)
     return checked

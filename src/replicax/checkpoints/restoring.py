@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from replicax.checkpoints import blocks
 from replicax.checkpoints.agreement import Agreement, cause_of
 from replicax.checkpoints.array_files import read_blocks
 from replicax.checkpoints.folder import OLDER, Folder
@@ -86,7 +85,7 @@ class _Restoration:
                 for store, layout, path in zip(stores, variable._storage.layouts, paths):
                     if (store.shape, store.dtype.numpy_dtype) != bits_type(layout):
                         raise ValueError(f"{array_name(path)} has another shape or dtype")
-                self.changes.append(blocks.load(variable, functools.partial(read_blocks, stores)))
+                self.changes.append(variable._storage.load(functools.partial(read_blocks, stores)))
             except ValueError as error:
                 raise ValueError(
                     f"a file is damaged or unreadable ({cause_of(error)}). {OLDER}"

@@ -9,7 +9,6 @@ import traceback
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from replicax.checkpoints import blocks
 from replicax.checkpoints.agreement import Agreement, cause_of
 from replicax.checkpoints.items import ArraysItem, Item, IteratorItem, variables_of
 from replicax.core.hosts import Hosts
@@ -56,7 +55,7 @@ class _Save(threading.Thread):
         }
         self._paths = [path for _, paths in variables for path in paths]
         with state_lock:  # All are of one moment, also while another thread trains.
-            self._snapshots = [blocks.snapshot(v, hosts, i) for i, (v, _) in enumerate(variables)]
+            self._snapshots = [v._storage.snapshot(hosts, i) for i, (v, _) in enumerate(variables)]
 
     def begin(self) -> None:
         """Orbax's part stays on this thread: it starts others, which an exiting Python refuses."""
@@ -81,7 +80,7 @@ class _Save(threading.Thread):
             self._snapshots = []
 
     def _write(self) -> None:
-        arrays = dict(zip(self._paths, (x for each in self._snapshots for x in each.arrays)))
+        arrays = dict(zip(self._paths, (x for each in self._snapshots for x in each)))
         self._agreement.on_chief(lambda: self._files.create(arrays))
         self._agreement.on_all(lambda: self._files.write(arrays))
         self._agreement.on_chief(self._commit)

@@ -154,7 +154,7 @@ class MultiStepContext:
         self, name: str, output: Any, reduce_op: ReduceOp | str | None = None
     ) -> None:
         """Keeps `output`, reduced over replicas if `reduce_op` is given."""
-        if current.trace_state is not None and current.trace_state.is_step:
+        if current.in_step:
             raise RuntimeError(
                 "`set_last_step_output` is called inside a step, whose Python code runs only once. "
                 "Return the value from `strategy.run`, and set the output after it."

@@ -7,35 +7,101 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple, Protocol, TypedDict, Unpack
 
 import jax
 
 from replicax.core import jax_compat
+from replicax.core.devices import Device
+from replicax.core.mesh import AxisName, ReplicaMesh
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 jax_compat.hide_from_tracebacks(_PACKAGE_FOLDER)
 
 
-class _Current(threading.local):
-    strategy: Any = None  # None under the default strategy.
+class StrategyInScope(Protocol):
+    """What the layers below `strategies/` may ask of a `Strategy`."""
+
+    _first_key_stream: int
+
+    @property
+    def _replicas(self) -> ReplicaMesh: ...
+    @property
+    def num_replicas_in_sync(self) -> int: ...
+
+
+class ReplicaInStep(Protocol):
+    """What the layers below `strategies/` may ask of a `ReplicaContext`."""
+
+    @property
+    def num_replicas_in_sync(self) -> int: ...
+    @property
+    def replica_id_in_sync_group(self) -> Any: ...
+    @property
+    def axis_name(self) -> AxisName: ...
+    @property
+    def devices(self) -> tuple[Device, ...]: ...
+
+
+class TraceInProgress(Protocol):
+    """What the layers below `variables/` may ask of a `TraceState`."""
+
+    is_step: bool
+    replicas: ReplicaMesh
+    equal_weights: list[str]
+
+    def use(self, replicas: ReplicaMesh) -> None: ...
+    def lengths(self, x: Any, axis: int = 0) -> tuple[int, ...] | None: ...
+
+
+class Relocation(NamedTuple):
+    """Lets one thread trace a strategy's steps for other devices, such as a pod's."""
+
+    source: ReplicaMesh
+    target: ReplicaMesh
+    stand_ins: dict[Any, Any]  # For each storage on `source`, an empty one on `target`.
+
+
+class ContextFields(TypedDict, total=False):
+    """The fields of an `ExecutionContext` that a `with` block may set."""
+
+    strategy: StrategyInScope | None
+    in_scope: bool
+    replica: ReplicaInStep | None
+    merging: bool
+    trace_state: TraceInProgress | None
+    update_device: Device | None
+    colocated_with: object
+    relocation: Relocation | None
+
+
+class ExecutionContext(threading.local):
+    """Where the calling thread is: outside any trace, in an `rx.function`, or in a step."""
+
+    strategy: StrategyInScope | None = None  # None under the default strategy.
     in_scope: bool = False  # The strategy comes from a `with` block, not from `set_strategy`.
-    replica: Any = None  # The ReplicaContext, inside a step but not in its `merge_call`.
+    replica: ReplicaInStep | None = None  # Set inside a step, but not in its `merge_call`.
     merging: bool = False  # Inside `merge_call`.
-    trace_state: Any = None  # That of the step or `rx.function` that is being traced.
-    update_device: Any = None
-    colocated_with: Any = None
+    trace_state: TraceInProgress | None = None
+    update_device: Device | None = None
+    colocated_with: object = None  # The storage beside which new Variables go.
+    relocation: Relocation | None = None
+
+    @property
+    def in_step(self) -> bool:
+        """Whether arrays here are one replica's own, as they are under `strategy.run`."""
+        return self.trace_state is not None and self.trace_state.is_step
 
 
-current = _Current()
+current = ExecutionContext()
 
 _trace_key = jax.make_user_context(default_value=None)
 _trace_keys = itertools.count()
 
 
 @contextlib.contextmanager
-def entered(**fields: Any) -> Iterator[None]:
+def entered(**fields: Unpack[ContextFields]) -> Iterator[None]:
     """Sets fields of `current`, and restores what it found."""
     saved = {name: getattr(current, name) for name in fields}
     vars(current).update(fields)
@@ -51,7 +117,7 @@ def new_trace_key() -> contextlib.AbstractContextManager[Any]:
 
 
 @contextlib.contextmanager
-def entered_for_tracing(**fields: Any) -> Iterator[None]:
+def entered_for_tracing(**fields: Unpack[ContextFields]) -> Iterator[None]:
     """Like `entered`, and a `jax.jit` called inside reuses no trace from another context."""
     with new_trace_key(), entered(**fields):
         yield

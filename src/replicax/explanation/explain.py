@@ -1,12 +1,12 @@
 """`rx.explain`."""
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
+from replicax.core.context import Relocation, entered
 from replicax.core.mesh import ReplicaMesh, outside_user_mesh
 from replicax.core.values import PerReplica, ReplicaSpec
 from replicax.explanation.report import Report
@@ -16,8 +16,7 @@ from replicax.strategies.merge_values import is_whole_leaf
 from replicax.tracing.arguments import Arguments
 from replicax.tracing.cache import function_name
 from replicax.tracing.program import Program
-from replicax.variables.storage import VariableStorage, state_lock
-from replicax.variables.variable import Variable
+from replicax.training.optimizer.backend import UpdateBackendFactory
 
 
 @outside_user_mesh
@@ -43,7 +42,7 @@ def explain(
     if not isinstance(strategy, Strategy):
         raise TypeError(f"`explain` takes a strategy and then the step, but got {strategy!r:.80}.")
     strategy._require_cross_replica("explain")
-    if strategy._variable_class is not Variable:
+    if isinstance(strategy, UpdateBackendFactory):
         raise TypeError(
             f"`explain` is for synchronous strategies, but got {strategy!r}. A worker runs the "
             "step as `rx.OneDeviceStrategy` does, so explain it under that."
@@ -70,23 +69,8 @@ def program_on(pod: ReplicaMesh, strategy: Strategy, fn: Any, args: Sequence[Any
     arguments = Arguments(jax.tree.map(moved, tuple(args), is_leaf=is_whole_leaf), None)
     if strategy._as_current is None:
         return Strategy(pod)._build_program(fn, arguments)
-    with state_lock, _moved_to(pod, strategy):
+    with entered(relocation=Relocation(strategy._replicas, pod, {})):
         return strategy._build_program(fn, arguments)
-
-
-@contextlib.contextmanager
-def _moved_to(pod: ReplicaMesh, strategy: Strategy) -> Iterator[None]:
-    """Gives the strategy the pod's replicas, and its Variables empty storages, for a while."""
-    replicas, storages = strategy._replicas, [(v, v._storage) for v in strategy._variables.values()]
-    try:
-        strategy._replicas = pod
-        for variable, storage in storages:
-            variable._storage = VariableStorage(storage.name, variable._plan(pod), pod)
-        yield
-    finally:
-        strategy._replicas = replicas
-        for variable, storage in storages:
-            variable._storage = storage
 
 
 def _bytes_per_device(types: Any) -> int:

@@ -11,7 +11,8 @@ import numpy as np
 
 from replicax.core.pickling import CodePickler
 from replicax.parameter_server.errors import CannotShipError
-from replicax.parameter_server.shipping import Parcel, Shippable, Shipper
+from replicax.parameter_server.shipping import OnServers, Parcel, Shippable, Shipper
+from replicax.variables.variable import Variable
 
 if TYPE_CHECKING:
     from replicax.parameter_server.call_queue import CallQueue
@@ -84,7 +85,7 @@ class _ResultPickler(CodePickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, jax.Array) and not jax.dtypes.issubdtype(obj.dtype, jax.dtypes.prng_key):
             return _device_array, (np.asarray(obj),)
-        if isinstance(obj, Shippable) and hasattr(obj, "read_value"):
+        if isinstance(obj, Variable) and isinstance(obj._storage, OnServers):
             return _identity, (obj.read_value(),)
         return super().reducer_override(obj)
 

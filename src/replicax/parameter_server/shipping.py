@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextvars
+import copyreg
 import dis
 import functools
 import hashlib
@@ -18,6 +19,7 @@ from typing import Any, NamedTuple
 
 from replicax.core.pickling import CodePickler
 from replicax.parameter_server.errors import CannotShipError
+from replicax.training.optimizer.optimizer import Optimizer
 from replicax.variables.variable import Variable
 
 _RECENT_PARCELS = 64
@@ -62,6 +64,18 @@ class Shippable:
         raise NotImplementedError
 
 
+class OnServers:
+    """A storage or an update back end. Its parcel carries the Variable or Optimizer that has it.
+
+    The parcel is filled when it is first sent, so that a subclass's own attributes go along.
+    """
+
+    parcel: Parcel
+
+    def parcel_for(self, shipper: Shipper) -> Parcel:
+        raise NotImplementedError
+
+
 class Shipper:
     """Makes the parcels of one coordinator."""
 
@@ -82,9 +96,25 @@ class Shipper:
 
     def pickle(self, value: Any, *, is_argument: bool = False) -> Pickled:
         file = io.BytesIO()
-        pickler = _ParcelPickler(file, self, is_argument)
+        pickler = _ParcelPickler(file, self, is_argument, [])
         pickler.dump(value)
         return Pickled(file.getvalue(), pickler.needs)
+
+    def holder(self, holder: Variable | Optimizer, part: OnServers, within: list[Any]) -> Parcel:
+        """The parcel of a Variable or an Optimizer. `within` lists those that refer to it."""
+        with self._lock:
+            parcel = part.parcel_for(self)
+            if any(outer is holder for outer in within):
+                raise CannotShipError(
+                    f"{holder!r} and {within[-1]!r} hold each other, so neither can reach a worker "
+                    "first. Remove one of the two attributes."
+                )
+            if not parcel.data:
+                file = io.BytesIO()
+                pickler = _ParcelPickler(file, self, False, [*within, holder])
+                pickler.dump(holder)
+                parcel.data, parcel.needs = file.getvalue(), pickler.needs
+            return parcel
 
     def wrap(self, pickled: Pickled, token: int | None = None) -> Parcel:
         parcel = Parcel(self.new_token() if token is None else token, pickled)
@@ -128,11 +158,14 @@ class Shipper:
 
 
 class _ParcelPickler(CodePickler):
-    def __init__(self, file: io.BytesIO, shipper: Shipper, is_argument: bool) -> None:
+    def __init__(
+        self, file: io.BytesIO, shipper: Shipper, is_argument: bool, within: list[Any]
+    ) -> None:
         super().__init__(file)
         self.needs: list[Parcel] = []
         self._shipper = shipper
         self._is_argument = is_argument
+        self._within = within
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, Parcel):
@@ -140,7 +173,12 @@ class _ParcelPickler(CodePickler):
             return int, (obj.token,)
         if isinstance(obj, Shippable):
             return claim, (obj._parcel_for(self._shipper),)
-        if isinstance(obj, Variable):
+        if self._within and obj is self._within[-1]:
+            return copyreg.__newobj__, (type(obj),), vars(obj)  # type: ignore[attr-defined]
+        if isinstance(obj, Variable | Optimizer):
+            part = obj._storage if isinstance(obj, Variable) else obj._backend
+            if isinstance(part, OnServers):
+                return claim, (self._shipper.holder(obj, part, self._within),)
             raise CannotShipError(
                 f"{obj!r} is not on the parameter servers, so each worker would change a copy of "
                 "its own. Make it inside `with strategy.scope():`."

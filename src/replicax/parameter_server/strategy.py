@@ -14,24 +14,26 @@ from replicax.cluster.spec import ClusterSpec
 from replicax.core.mesh import ReplicaMesh
 from replicax.inputs.dataset import DistributedDataset
 from replicax.inputs.options import InputContext, InputOptions
-from replicax.parameter_server.errors import CannotShipError
+from replicax.parameter_server.optimizer import ServerUpdateBackend
 from replicax.parameter_server.per_worker import Recipe
 from replicax.parameter_server.roster import Roster, Task
 from replicax.parameter_server.servers import Servers
 from replicax.parameter_server.shipping import Parcel, Shippable, Shipper
 from replicax.parameter_server.variables.channel import Channel
-from replicax.parameter_server.variables.remote_arrays import Placer
-from replicax.parameter_server.variables.variable import ServerVariable
+from replicax.parameter_server.variables.server_access import ServerAccess
+from replicax.parameter_server.variables.server_storage import ServerStorage
 from replicax.parameter_server.views import strategy_html
 from replicax.parameter_server.worker_context import current_worker
 from replicax.strategies.base import Strategy
+from replicax.training.optimizer.backend import UpdateBackendFactory, UpdateRequest
+from replicax.variables.owner import StorageRequest
 from replicax.variables.partitioners import require_partitioner
 
 if TYPE_CHECKING:
     from replicax.parameter_server.engine.session import Session
 
 
-class ParameterServerStrategy(Strategy, Shippable):
+class ParameterServerStrategy(Strategy, UpdateBackendFactory, Shippable):
     """Asynchronous training: workers pull Variables from servers, and push their updates.
 
     Make it on the coordinator, and run steps with a `ClusterCoordinator`. Each worker is one
@@ -57,11 +59,9 @@ class ParameterServerStrategy(Strategy, Shippable):
     6
     """
 
-    _variable_class = ServerVariable
     _has_copy_per_replica = False
     _session: Session | None = None  # None on a worker.
-    _roster: Roster
-    _channel: Channel
+    _access: ServerAccess
     _parcel: Parcel
 
     def __init__(
@@ -86,10 +86,9 @@ class ParameterServerStrategy(Strategy, Shippable):
             variable_partitioner=variable_partitioner,
             cluster_resolver=cluster_resolver,
         )
-        self._roster = roster
         self._session = session = Session(roster, access, float(timeout))
-        self._channel = Channel(session.servers, self._replicas)
-        self._placer = Placer(len(roster.servers))
+        channel = Channel(session.servers, self._replicas)
+        self._access = ServerAccess(roster, channel, session.shipper)
         self._parcel = session.shipper.wrap(session.shipper.pickle(Recipe(_of_this_worker)))
         weakref.finalize(self, session.close, wait=False).atexit = False
 
@@ -103,7 +102,7 @@ class ParameterServerStrategy(Strategy, Shippable):
         self = object.__new__(cls)
         replicas = ReplicaMesh.over(jax.local_devices()[:1])
         Strategy.__init__(self, replicas, cluster_resolver=resolver)
-        self._roster, self._channel = roster, Channel(servers, replicas)
+        self._access = ServerAccess(roster, Channel(servers, replicas))
         self._first_key_stream = roster.workers.index(task)
         return self
 
@@ -135,31 +134,27 @@ class ParameterServerStrategy(Strategy, Shippable):
         self.close()
 
     def _require_coordinator(self, what: str) -> Session:
-        if self._session is None:
-            raise RuntimeError(
-                f"{what} must be made on the coordinator, not in a scheduled function. For state "
-                "of a worker's own, use `coordinator.create_per_worker_values(fn)`."
-            )
+        self._access.require_coordinator(what)
+        assert self._session is not None
         return self._session
 
-    def _require_own(self, shipper: Shipper, what: str) -> None:
-        if self._session is None or self._session.shipper is not shipper:
-            raise CannotShipError(
-                f"{what} belongs to another ParameterServerStrategy than this coordinator's. Make "
-                "the Variables in the scope of `coordinator.strategy`."
-            )
+    def _create_storage(self, request: StorageRequest) -> ServerStorage:
+        return ServerStorage.create(self._access, request)
+
+    def _create_update_backend(self, request: UpdateRequest) -> ServerUpdateBackend:
+        return ServerUpdateBackend(self._access, request)
 
     def _parcel_for(self, shipper: Shipper) -> Parcel:
-        self._require_own(shipper, "The strategy that the function uses")
+        self._access.require_own(shipper, "The strategy that the function uses")
         return self._parcel
 
     def __repr__(self) -> str:
-        workers, servers = len(self._roster.workers), len(self._roster.servers)
+        workers, servers = len(self._access.roster.workers), len(self._access.roster.servers)
         return f"ParameterServerStrategy(workers={workers}, ps={servers})"
 
     def _repr_html_(self) -> str:
-        variables: list[Any] = list(self._variables.values())
-        return strategy_html(self._roster, (x for v in variables for x in v._remote.leaves))
+        storages = (s for s in self._live_storages() if isinstance(s, ServerStorage))
+        return strategy_html(self._access.roster, (x for s in storages for x in s.remote.leaves))
 
 
 def _checked_roster(resolver: Any) -> Roster:

@@ -1,8 +1,6 @@
 """`Strategy`: all that the strategies share."""
 
 import functools
-import itertools
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -11,8 +9,7 @@ import jax
 from replicax.collectives import combining
 from replicax.collectives.group import Group
 from replicax.core import arrays
-from replicax.core.context import current, entered_for_tracing
-from replicax.core.devices import Device
+from replicax.core.context import ContextFields, current, entered_for_tracing
 from replicax.core.enums import ReduceOp
 from replicax.core.mesh import AxisName, ReplicaMesh
 from replicax.core.trees import describe_tree
@@ -28,8 +25,9 @@ from replicax.tracing.arguments import Arguments
 from replicax.tracing.cache import ProgramCache
 from replicax.tracing.program import Program
 from replicax.tracing.step import build_step
+from replicax.variables.buffers import BufferStorage
+from replicax.variables.owner import VariableOwner
 from replicax.variables.partitioners import require_partitioner
-from replicax.variables.variable import Variable
 
 _reduce_op = functools.cache(ReduceOp)
 
@@ -51,12 +49,10 @@ class Scope:
         current.strategy, current.in_scope = self._found.pop()
 
 
-class Strategy:
+class Strategy(VariableOwner):
     """Says where replicas run and Variables live. Make one of its subclasses."""
 
-    _variable_class: type[Variable] = Variable
     _has_copy_per_replica = True
-    _parameter_device: Device | None = None
     _first_key_stream = 0  # Keeps the random keys of independent workers apart.
 
     def __init__(
@@ -71,15 +67,11 @@ class Strategy:
                 "`Strategy` is a base class. Make an `rx.MirroredStrategy()` or its kin."
             )
         require_partitioner(variable_partitioner, "variable_partitioner")
-        if replicas is not None:
-            self._replicas = replicas
-        self._variable_partitioner = variable_partitioner
+        super().__init__(variable_partitioner)
+        self._own_replicas = replicas
         self._cluster_resolver = cluster_resolver
         self._programs = ProgramCache()
         self._loops = ProgramCache()
-        self._initializer_seeds = itertools.count()
-        self._variables: weakref.WeakValueDictionary[int, Variable] = weakref.WeakValueDictionary()
-        self._named_variables: dict[str, Variable] = {}
 
     @property
     def num_replicas_in_sync(self) -> int:
@@ -105,6 +97,16 @@ class Strategy:
     def extended(self) -> StrategyExtended:
         """TensorFlow's lower-level methods."""
         return StrategyExtended(self)
+
+    @property
+    def _replicas(self) -> ReplicaMesh:
+        replicas, relocation = self._own_replicas, current.relocation
+        assert replicas is not None
+        return relocation.target if relocation and relocation.source is replicas else replicas
+
+    @property
+    def _variable_replicas(self) -> ReplicaMesh:
+        return self._replicas
 
     @property
     def _group(self) -> Group:
@@ -185,7 +187,7 @@ class Strategy:
     def _build_program(self, fn: Callable[..., Any], arguments: Arguments) -> Program:
         return build_step(fn, arguments, self._replicas, self._step_context)
 
-    def _step_context(self) -> dict[str, Any]:
+    def _step_context(self) -> ContextFields:
         return {
             "strategy": self._as_current,
             "in_scope": True,
@@ -309,9 +311,9 @@ class Strategy:
         return f"{type(self).__name__}({count} replica{'s' * (count != 1)} on {where})"
 
     def _repr_html_(self) -> str | None:
-        if "_replicas" not in vars(self):  # Looking for its devices would start JAX.
+        if self._own_replicas is None:  # Looking for its devices would start JAX.
             return None
-        storages = [variable._storage for variable in list(self._variables.values())]
+        storages = [s for s in self._live_storages() if isinstance(s, BufferStorage)]
         return strategy_html(type(self).__name__, self._replicas, storages, self._parameter_device)
 
     experimental_local_results = local_results

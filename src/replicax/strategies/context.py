@@ -1,6 +1,6 @@
 """Asking for, and setting, the current strategy and context."""
 
-from typing import Any
+from typing import Any, cast
 
 from replicax.core.context import current, is_cross_replica
 from replicax.strategies.base import Strategy
@@ -10,7 +10,7 @@ from replicax.strategies.replica_context import ReplicaContext
 
 def get_strategy() -> Strategy:
     """The strategy whose scope or step this thread is in, or else the default strategy."""
-    return current.strategy or default_strategy
+    return cast(Strategy, current.strategy) or default_strategy
 
 
 def has_strategy() -> bool:
@@ -29,7 +29,7 @@ def set_strategy(strategy: Strategy | None) -> None:
         raise RuntimeError(
             "`set_strategy` is called inside a scope, a step or an `rx.function`. Call it outside."
         )
-    current.strategy = strategy and strategy._as_current
+    current.strategy = strategy._as_current if strategy else None
 
 
 def get_replica_context() -> ReplicaContext | None:
@@ -37,7 +37,7 @@ def get_replica_context() -> ReplicaContext | None:
 
     Outside every scope it is that of the default strategy: replica 0 of 1.
     """
-    return None if is_cross_replica() else current.replica or default_replica_context
+    return None if is_cross_replica() else _innermost_replica_context()
 
 
 def in_cross_replica_context() -> bool:
@@ -47,9 +47,13 @@ def in_cross_replica_context() -> bool:
 
 def require_replica_context(replica_ctx: ReplicaContext | None = None) -> ReplicaContext:
     """The current replica context. Raises if there is none, or if it is not `replica_ctx`."""
-    context = replica_ctx or current.replica or default_replica_context
+    context = replica_ctx or _innermost_replica_context()
     context._require_current()
     return context
+
+
+def _innermost_replica_context() -> ReplicaContext:
+    return cast(ReplicaContext, current.replica) or default_replica_context
 
 
 def get_update_device() -> Any:

@@ -1,6 +1,5 @@
 """The strategy of code that names none."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,8 +15,8 @@ class DefaultStrategy(Strategy):
 
     _has_copy_per_replica = False
 
-    @functools.cached_property
-    def _replicas(self) -> ReplicaMesh:  # type: ignore[override]
+    @property
+    def _replicas(self) -> ReplicaMesh:
         return default_replicas()  # Late, so that asking for the strategy starts no backend.
 
     @property

@@ -175,7 +175,7 @@ class StrategyExtended:
                 f"`colocate_vars_with` needs a Variable of this strategy, but got "
                 f"{colocate_with_variable!r:.80}. Make it inside `strategy.scope()`."
             )
-        return entered(colocated_with=colocate_with_variable)
+        return entered(colocated_with=colocate_with_variable._storage)
 
     def value_container(self, value: Any) -> Any:
         """The Variable that `local_results` took this copy from. Any other value is returned."""
@@ -190,6 +190,7 @@ _THE_VARIABLE = object()
 
 
 def _update_own_copy(fn: Any, var: Variable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    assert current.replica is not None
     with entered(replica=None, merging=True, update_device=current.replica.devices[0]):
         result = fn(var, *args, **kwargs)
         return _THE_VARIABLE if result is var else result

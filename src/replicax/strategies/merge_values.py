@@ -11,7 +11,7 @@ from replicax.core.context import current
 from replicax.core.operators import ArrayOperators
 from replicax.core.values import Mirrored, PerReplica
 from replicax.jaxprs.markers import Note, mark
-from replicax.variables import access
+from replicax.variables.trace_state import active_trace
 from replicax.variables.variable import Variable
 
 
@@ -72,8 +72,8 @@ def to_cross_replica(tree: Any, group: Group) -> Any:
 
 def to_replica(tree: Any) -> Any:
     def unwrap(leaf: Any) -> Any:
-        if type(leaf) is PerReplica and access.in_step():
-            return leaf.array[Group.of(current.trace_state.replicas).rank()]
+        if type(leaf) is PerReplica and current.in_step:
+            return leaf.array[Group.of(active_trace().replicas).rank()]
         return leaf.own if isinstance(leaf, MergeValue) else leaf
 
     return jax.tree.map(unwrap, tree, is_leaf=lambda node: isinstance(node, Variable))

@@ -2,15 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 from jax import lax
 
 from replicax.collectives.group import Group
 from replicax.core import jax_compat
 from replicax.core.context import current, entered_for_tracing
-from replicax.core.mesh import AxisName
+from replicax.core.mesh import AxisName, ReplicaMesh
 from replicax.strategies.base import Strategy
+from replicax.strategies.context import require_replica_context
 from replicax.strategies.replica_context import ReplicaContext
 
 
@@ -26,7 +26,7 @@ class NamedAxisStrategy(Strategy):
         return self._axis_group
 
     @property
-    def _replicas(self) -> Any:  # type: ignore[override]
+    def _replicas(self) -> ReplicaMesh:
         raise RuntimeError(
             "Inside `rx.replica_context`, your own `pmap` or `shard_map` places the data, so there "
             "are no devices or Variables. For those, use `rx.MirroredStrategy().run`."
@@ -50,9 +50,9 @@ def replica_context(axis_name: AxisName) -> Iterator[ReplicaContext]:
     """
     axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
     if current.replica is not None and current.replica.axis_name == axis_name:
-        yield current.replica
+        yield require_replica_context()
         return
-    if current.trace_state is not None and current.trace_state.is_step:
+    if current.in_step:
         raise RuntimeError(
             f"`rx.replica_context({axis_name!r})` is inside `strategy.run`, which has its own "
             "replicas. Use `rx.get_replica_context()`, or `lax` collectives for other axes."
@@ -71,4 +71,4 @@ def replica_context(axis_name: AxisName) -> Iterator[ReplicaContext]:
         )
     fields = NamedAxisStrategy(Group(axis_name, size, size))._step_context()
     with entered_for_tracing(**fields):
-        yield fields["replica"]
+        yield require_replica_context()

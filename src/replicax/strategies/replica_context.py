@@ -17,6 +17,7 @@ from replicax.core.mesh import AxisName
 from replicax.strategies import merge_values
 from replicax.variables.embedding import IndexedSlices, flat_slices
 from replicax.variables.shard import Shard
+from replicax.variables.trace_state import active_trace
 
 
 def lengths_on_replicas(x: Any, axis: int = 0) -> tuple[int, ...] | None:
@@ -25,7 +26,7 @@ def lengths_on_replicas(x: Any, axis: int = 0) -> tuple[int, ...] | None:
 
 
 def is_uneven() -> bool:
-    return current.trace_state is not None and current.trace_state.lengths_on_replicas is not None
+    return current.trace_state is not None and active_trace().lengths_on_replicas is not None
 
 
 def note_equal_weights(what: str) -> None:

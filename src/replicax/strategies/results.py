@@ -16,7 +16,7 @@ from replicax.core.mesh import DEFAULT_AXIS_NAME
 from replicax.core.values import Mirrored, PerReplica, ReplicaSpec
 from replicax.strategies import replica_context
 from replicax.strategies.merge_values import MergeValue, is_whole_leaf, require_same
-from replicax.variables import access
+from replicax.variables.buffers import BufferStorage
 from replicax.variables.embedding import IndexedSlices
 from replicax.variables.shard import Shard
 from replicax.variables.variable import Variable
@@ -101,7 +101,7 @@ def _combine(
             leaves[i] = sparse(leaf)
         elif i not in distributed:
             x = jnp.asarray(arrays.as_array(leaf, f"The value given to `{caller}`"))
-            if not access.in_step():
+            if not current.in_step:
                 leaves[i] = plain(x)
             elif isinstance(leaf, arrays.NUMBER_TYPES):  # Made in the step, such as `len(x)`.
                 leaves[i] = in_step(x)
@@ -116,9 +116,7 @@ def _combine(
 
 def has_own_copies(variable: Variable) -> bool:
     """Whether the Variable holds another value on each replica."""
-    strategy = variable._strategy
-    is_on_read = variable.synchronization.name == "ON_READ"
-    return is_on_read and strategy is not None and strategy._has_copy_per_replica
+    return any(layout.per_replica for layout in variable._storage.layouts)
 
 
 def _copies_or_value(leaf: Any) -> Any:
@@ -128,8 +126,9 @@ def _copies_or_value(leaf: Any) -> Any:
         return leaf
     if not has_own_copies(leaf):
         return leaf.value
-    replicas, stored = leaf._strategy._replicas, access.stored_arrays(leaf._storage)
-    if access.in_step():
+    assert isinstance(leaf._storage, BufferStorage)
+    replicas, stored = leaf._strategy._replicas, leaf._storage.stored_arrays()
+    if current.in_step:
         return leaf._structure.build([MergeValue(x, Group.of(replicas)) for x in stored])
     specs = (ReplicaSpec.of(replicas, [x.shape[1:]] * replicas.size, x.dtype) for x in stored)
     return leaf._structure.build([spec.wrap(x) for spec, x in zip(specs, stored)])
@@ -164,11 +163,12 @@ def _components(leaf: Any) -> Sequence[Any]:
 def _variable_copies(variable: Variable) -> Sequence[Any]:
     """What each local replica holds: a copy, or of a sharded array its shard."""
     strategy = variable._strategy
-    if strategy is None or not strategy._has_copy_per_replica:
+    storage = variable._storage
+    if not (isinstance(storage, BufferStorage) and strategy and strategy._has_copy_per_replica):
         return (variable.value,)
     if has_own_copies(variable):
         return local_results(_copies_or_value(variable))
-    replicas, storage = strategy._replicas, variable._storage
+    replicas = strategy._replicas
     if current.trace_state is not None:
         return (variable.value,) * len(replicas.local_devices)
     by_array = []

@@ -6,14 +6,14 @@ from replicax.core import html
 from replicax.core.devices import Device, device_name
 from replicax.core.mesh import ReplicaMesh
 from replicax.core.views import devices_of, shown_replicas
-from replicax.variables.storage import VariableStorage
+from replicax.variables.buffers import BufferStorage
 from replicax.variables.views import bytes_per_device, has_value
 
 
 def strategy_html(
     name: str,
     replicas: ReplicaMesh,
-    storages: Sequence[VariableStorage],
+    storages: Sequence[BufferStorage],
     parameter_device: Device | None,
 ) -> str:
     """Each replica's devices, and what the strategy's Variables take there."""

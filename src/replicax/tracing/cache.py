@@ -12,7 +12,7 @@ import jax
 from replicax.core.context import current, warn
 from replicax.tracing.arguments import Arguments
 from replicax.tracing.program import Program
-from replicax.variables.variable import Stateful
+from replicax.variables.variable import is_stateful
 
 _NEW_FUNCTIONS_BEFORE_WARNING = 5
 _SIGNATURES_BEFORE_WARNING = 10
@@ -51,7 +51,7 @@ def _bindings(fn: Any, seen: set[Any]) -> Iterator[tuple[Callable[[], Any], int]
             value = getter()
         except ValueError:  # A closure cell that is not filled yet.
             continue
-        if isinstance(value, Stateful):
+        if is_stateful(value):
             yield getter, id(value)
         elif callable(value) and getattr(value, "__module__", None) == fn.__module__:
             yield from _bindings(value, seen)

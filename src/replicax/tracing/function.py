@@ -15,7 +15,7 @@ from replicax.tracing.cache import ProgramCache, function_name
 from replicax.tracing.iterator_feed import IteratorFeed
 from replicax.tracing.program import Program, new_program
 from replicax.tracing.trace import record
-from replicax.variables.trace_state import TraceState
+from replicax.variables.trace_state import TraceState, active_trace
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -29,7 +29,7 @@ def build_function(fn: Callable[..., Any], arguments: Arguments) -> Program:
     def call(values: Sequence[Any]) -> Any:
         for kind in kinds:
             if isinstance(kind, ReplicaSpec):
-                current.trace_state.use(kind.replicas)
+                active_trace().use(kind.replicas)
         args, kwargs = arguments.with_arrays(
             [k.wrap(x) if isinstance(k, ReplicaSpec) else x for k, x in zip(kinds, values)]
         )
@@ -41,7 +41,7 @@ def build_function(fn: Callable[..., Any], arguments: Arguments) -> Program:
         else jax.core.ShapedArray(kind.shape, kind.dtype, kind.weak_type)
         for kind in kinds
     ]
-    in_scope = current.strategy and current.strategy._replicas
+    in_scope = current.strategy._replicas if current.strategy else None
     trace, trace_state = record(call, avals, lambda: TraceState(in_scope, is_step=False))
     wrappers = trace.results.wrappers
     for wrapper in wrappers:

@@ -1,5 +1,6 @@
 """A compiled function together with the Variables that it reads and writes."""
 
+import abc
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -10,13 +11,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from replicax.core import jax_compat, pacing
 from replicax.core.context import current
-from replicax.core.mesh import ReplicaMesh, in_new_buffers, outside_user_mesh
+from replicax.core.mesh import ReplicaMesh, outside_user_mesh
 from replicax.core.values import Mirrored, ReplicaSpec
 from replicax.tracing.arguments import Arguments
 from replicax.tracing.trace import Trace
-from replicax.variables import access
+from replicax.variables.buffers import BufferStorage
 from replicax.variables.layout import Layout
-from replicax.variables.storage import VariableStorage, state_lock
+from replicax.variables.storage import VariableStorage, require_no_bare_jit, state_lock
+from replicax.variables.trace_state import TraceState, active_trace
 
 # From each storage's stored arrays and the array arguments to the results and the written storages.
 Body = Callable[
@@ -41,7 +43,7 @@ class Program:
         """`on_buffers` is `body` for the storages' buffers. By default it unpacks them."""
         self.replicas = replicas
         self.written = written = trace.written
-        self._is_written = is_written = set(written)
+        is_written = set(written)
         self.read = tuple(storage for storage in trace.storages if storage not in is_written)
         self.is_reusable = trace.is_reusable
         self.results = trace.results
@@ -51,8 +53,10 @@ class Program:
             for wrapper, aval in zip(wrappers, trace.jaxpr.out_avals)
         ]
         self._wrappers = [_wrapper(wrapper) for wrapper in wrappers]
-        self._visitors = [storage for storage in trace.storages if storage.replicas is None]
-        self._packed = [storage for storage in trace.storages if storage.packing]
+        self._held = [s for s in trace.storages if isinstance(s, BufferStorage)]
+        self._to_read = [s for s in self.read if isinstance(s, BufferStorage)]
+        self._to_write = [(s, at) for s, at in _places(written) if isinstance(s, BufferStorage)]
+        self._visitors = [s for s in self._held if s.replicas is None]
         self._may_call_back = jax_compat.has_side_effects(trace.jaxpr)
         self._is_paced = pacing.is_needed(replicas)
         self._has_run = False
@@ -65,7 +69,6 @@ class Program:
             for i, kind in enumerate(arguments.array_kinds)
             if not isinstance(kind, ReplicaSpec)
         ]
-        self._written_at = _places(written)
         jit = self._jit(on_buffers or _unpacking(body), wrappers)
         self.compiled = self._nested = jit()
         if replicas.platform == "cpu" and trace.unshards:
@@ -154,16 +157,16 @@ class Program:
         if current.trace_state is None:
             outputs = self._execute(args)
         else:
-            outputs = self._inline(current.trace_state, args)
+            outputs = self._inline(active_trace(), args)
         return self.results.build(
             [wrap(x) if wrap else x for wrap, x in zip(self._wrappers, outputs)]
         )
 
     def outputs(self, args: list[Any]) -> list[Any]:
         """Like a call inside an `rx.function`, but with the results as bare arrays."""
-        return self._inline(current.trace_state, args)
+        return self._inline(active_trace(), args)
 
-    def _inline(self, trace_state: Any, args: list[Any]) -> list[Any]:
+    def _inline(self, trace_state: TraceState, args: list[Any]) -> list[Any]:
         trace_state.use(self.replicas)
         self._place(args)
         # The moves in and out of packs cancel, when the function is replayed or compiled.
@@ -172,7 +175,7 @@ class Program:
             for storages in (self.written, self.read)
         ]
         final, outputs = self._nested(*state, args)
-        for storage, place in self._written_at:
+        for storage, place in _places(self.written):
             trace_state.write(storage, storage.to_arrays(final[place]))
         return outputs
 
@@ -194,22 +197,22 @@ class Program:
         if hosts.count > 1:
             for storage in self._visitors:  # The hosts agree on their values first.
                 storage.require_value()
-                storage.bring_to(self.replicas)
+                storage.buffers_to_read(self.replicas)
             hosts.announce(self._description, [args[i] for i, _ in self._shared])
         if self._shared:
             self._place(args)
         if not self._has_run:
-            for storage in self.written + self.read:
+            for storage in self._held:
                 storage.require_value()
         outputs = self._run(args)
         self._has_run = True
         if self._is_paced:
-            pacing.keep_pace(outputs[:1] or [storage.buffers[:1] for storage in self.written[:1]])
+            pacing.keep_pace(outputs[:1] or [s.buffers[:1] for s, _ in self._to_write[:1]])
         return outputs
 
     def _require_transformable(self) -> None:
         for storage in (self.written + self.read)[:1]:
-            access.require_no_bare_jit(storage.name)
+            require_no_bare_jit(storage.name)
         for storage in self.written:
             raise RuntimeError(
                 f"{storage.name} is written by a step under `jax.grad` or `jax.vmap`. Put the "
@@ -224,24 +227,12 @@ class Program:
 
     def _exchange(self, args: list[Any]) -> list[Any]:
         """Hands over the storages' buffers and stores the new ones."""
-        for storage in self._packed:
-            if storage.buffers is None:
-                storage.pack()
+        replicas = self.replicas
         # Flat lists: one for each of many storages would keep the garbage collector busy.
-        if self._visitors:
-            brought = {storage: storage.bring_to(self.replicas) for storage in self._visitors}
-            to_read = [x for storage in self.read for x in brought.get(storage, storage.buffers)]
-            to_write = [
-                x for storage in self.written for x in brought.get(storage, storage.buffers)
-            ]
-        else:
-            to_read = [x for storage in self.read for x in storage.buffers]
-            to_write = [x for storage in self.written for x in storage.buffers]
+        to_read = [x for storage in self._to_read for x in storage.buffers_to_read(replicas)]
+        to_write = [x for storage, _ in self._to_write for x in storage.buffers_to_donate(replicas)]
         if not to_write:
             return self.compiled(to_write, to_read, args)[1]
-        for storage, place in self._written_at:
-            if storage.lent:
-                to_write[place] = in_new_buffers(to_write[place])
         done: list[Any] = []
         try:
             # With no Python code between the call and the append, Ctrl-C cannot drop the result,
@@ -249,25 +240,25 @@ class Program:
             done.extend(map(self.compiled, (to_write,), (to_read,), (args,)))
         finally:
             if done:
-                self._store(done[0][0])
+                for storage, place in self._to_write:
+                    storage.take_results(done[0][0][place])
         return done[0][1]
 
-    def _store(self, final: list[jax.Array]) -> None:
-        for storage in self._packed:
-            if storage in self._is_written:
-                storage.unpacked = None
-        for storage, place in self._written_at:
-            values = final[place]
-            storage.buffers = (
-                values if storage.home is None else jax.device_put(values, storage.home)
-            )
-            storage.lent = False
+
+class RemoteStorage(VariableStorage):
+    """A storage that has no buffers to hand over, so its programs must fetch the arrays."""
+
+    @abc.abstractmethod
+    def build_program(self, name: str, body: Body, trace: Trace, *rest: Any) -> Program:
+        """A program for a trace that uses this storage, from the arguments of `Program`."""
 
 
 def new_program(name: str, body: Body, trace: Trace, *rest: Any, on_buffers: Body) -> Program:
-    """A `Program`, or the subclass that one of the trace's storages needs."""
-    needed = (storage.program_class for storage in trace.storages if storage.program_class)
-    return next(needed, functools.partial(Program, on_buffers=on_buffers))(name, body, trace, *rest)
+    """A `Program` that can reach all the storages of the trace."""
+    for storage in trace.storages:
+        if isinstance(storage, RemoteStorage):
+            return storage.build_program(name, body, trace, *rest)
+    return functools.partial(Program, on_buffers=on_buffers)(name, body, trace, *rest)
 
 
 def _places(storages: Sequence[VariableStorage]) -> list[tuple[VariableStorage, slice]]:

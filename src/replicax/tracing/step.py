@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec
 
 from replicax.core import jax_compat
 from replicax.core.arrays import Shape
-from replicax.core.context import warn
+from replicax.core.context import ContextFields, warn
 from replicax.core.mesh import ReplicaMesh, outside_user_mesh
 from replicax.core.values import ReplicaSpec
 from replicax.tracing.arguments import Arguments
@@ -35,7 +35,7 @@ def build_step(
     fn: Callable[..., Any],
     arguments: Arguments,
     replicas: ReplicaMesh,
-    new_context: Callable[[], dict[str, Any]],
+    new_context: Callable[[], ContextFields],
 ) -> Program:
     """Traces and checks `fn`. `new_context` gives the fields of the context for each trace."""
     kinds = [k.on(replicas) if isinstance(k, ReplicaSpec) else k for k in arguments.array_kinds]
@@ -63,7 +63,7 @@ def _trace_step(
     arguments: Arguments,
     kinds: Sequence[Any],
     replicas: ReplicaMesh,
-    new_context: Callable[[], dict[str, Any]],
+    new_context: Callable[[], ContextFields],
 ) -> tuple[Trace, list[list[Shape]]]:
     def call(values: Sequence[Any]) -> Any:
         args, kwargs = arguments.with_arrays(values)

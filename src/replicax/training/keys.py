@@ -8,10 +8,10 @@ import numpy as np
 
 from replicax.core import arrays
 from replicax.core.context import current
-from replicax.variables.variable import Stateful, Variable
+from replicax.variables.variable import Variable
 
 
-class KeyStream(Stateful):
+class KeyStream:
     """A source of random keys that differ between calls, steps and replicas.
 
     `seed` is an int or a JAX key. The same seed on the same number of replicas repeats a run.
@@ -37,7 +37,12 @@ class KeyStream(Stateful):
             stream += current.replica.replica_id_in_sync_group
         return jax.random.fold_in(jax.random.fold_in(self._key.value, count), stream)
 
-    def _state_variables(self) -> dict[str, Variable]:
+    def state_variables(self) -> dict[str, Variable]:
+        """Names what a checkpoint holds of the stream.
+
+        Returns:
+            The first key, and the number of draws so far.
+        """
         return {"key": self._key, "count": self._count}
 
     def __repr__(self) -> str:

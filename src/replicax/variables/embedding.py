@@ -79,4 +79,8 @@ def embedding_lookup(variable: Any, ids: Any) -> jax.Array:
     if not shape:
         raise ValueError("`embedding_lookup` needs a table with rows, but got a scalar.")
     ids = checked_ids(ids, shape[0], "The ids")
-    return variable._lookup(ids) if isinstance(variable, Variable) else rows.take(variable, ids)
+    return (
+        variable._storage.read_rows(ids)
+        if isinstance(variable, Variable)
+        else rows.take(variable, ids)
+    )

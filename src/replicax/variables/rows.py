@@ -10,11 +10,12 @@ from replicax.collectives import ops
 from replicax.collectives.group import Group
 from replicax.core import arrays
 from replicax.core.context import current
-from replicax.core.enums import ReduceOp, VariableAggregation
+from replicax.core.enums import ReduceOp
 from replicax.core.mesh import ReplicaMesh
-from replicax.variables import access, conversions, shard_ops
+from replicax.variables import conversions, shard_ops
+from replicax.variables.buffers import BufferStorage
 from replicax.variables.layout import Split
-from replicax.variables.storage import VariableStorage
+from replicax.variables.trace_state import active_trace
 
 
 def take(table: jax.Array, ids: jax.Array, fill: Any = None, axis: int = 0) -> jax.Array:
@@ -57,7 +58,7 @@ def take_own(block: jax.Array, split: Split, replicas: ReplicaMesh, ids: jax.Arr
     """The rows for this replica's own ids. Only ids and rows travel."""
     group = Group.of(replicas, split.ways)
     flat = ids.reshape(ids.size)
-    longest = max(current.trace_state.lengths(flat) or [flat.size])
+    longest = max(active_trace().lengths(flat) or [flat.size])
     row_shape = arrays.with_length(block.shape, split.axis, split.length)[1:]
     if longest == 0:
         return jnp.zeros((*ids.shape, *row_shape), block.dtype)
@@ -79,37 +80,35 @@ def _flag_missing(found: jax.Array, ids: jax.Array, num_rows: int) -> jax.Array:
     return jnp.where(is_valid, found, missing)
 
 
-def look_up(
-    storage: VariableStorage, aggregation: VariableAggregation, ids: jax.Array
-) -> jax.Array:
+def look_up(storage: BufferStorage, ids: jax.Array) -> jax.Array:
     """The rows `ids` of a Variable of one array, in any context."""
     (layout,), replicas = storage.layouts, storage.replicas
     split = layout.split
     if split is None or replicas is None:
-        return take(access.read(storage, aggregation)[0], ids)
-    if access.in_step():
-        return take_own(access.stored_arrays(storage)[0], split, replicas, ids)
+        return take(storage.read()[0], ids)
+    if current.in_step:
+        return take_own(storage.stored_arrays()[0], split, replicas, ids)
     flat = ids.reshape(ids.size)
     found = _flag_missing(_read_shared(storage, flat, 0), flat, layout.shape[0])
     return found.reshape(*ids.shape, *layout.shape[1:])
 
 
-def read_range(storage: VariableStorage, axis: int, start: int, size: int) -> jax.Array:
+def read_range(storage: BufferStorage, axis: int, start: int, size: int) -> jax.Array:
     """`size` entries from `start` along `axis`, of a Variable of one array."""
     if storage.layouts[0].split is None:
-        return lax.slice_in_dim(access.stored_arrays(storage)[0], start, start + size, axis=axis)
+        return lax.slice_in_dim(storage.stored_arrays()[0], start, start + size, axis=axis)
     return _read_shared(storage, jnp.arange(start, start + size), axis)
 
 
-def _read_shared(storage: VariableStorage, ids: jax.Array, axis: int) -> jax.Array:
+def _read_shared(storage: BufferStorage, ids: jax.Array, axis: int) -> jax.Array:
     (layout,), replicas = storage.layouts, storage.replicas
     assert replicas is not None
-    (stored,) = access.stored_arrays(storage)
+    (stored,) = storage.stored_arrays()
 
     def read(block: jax.Array, ids: jax.Array) -> jax.Array:
         return take_shared(block, layout.split, replicas, ids, axis)
 
-    if access.in_step():
+    if current.in_step:
         return read(stored, ids)
     if current.trace_state is None:
         replicas.hosts.announce(f"read {ids.size} rows of {storage.job_name}", [ids])

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from replicax.core.context import current
 from replicax.variables import partitioners
+from replicax.variables.owner import current_owner
 from replicax.variables.variable import Variable
 
 
@@ -39,7 +39,6 @@ class _Scopes(threading.local):
 
 
 _scopes = _Scopes()
-_named_without_strategy: dict[str, Variable] = {}
 
 
 @contextlib.contextmanager
@@ -109,7 +108,7 @@ def get_variable(
     """
     scope = _scopes.innermost
     name = scope._full_name(name)
-    named = current.strategy._named_variables if current.strategy else _named_without_strategy
+    named = current_owner()._named_variables
     shape = (shape,) if isinstance(shape, int) else shape
     if name in named:
         return _reused(named[name], scope, shape, dtype)

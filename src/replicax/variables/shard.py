@@ -61,7 +61,7 @@ class Shard:
 
 
 def step_replicas(caller: str) -> ReplicaMesh:
-    if current.trace_state is None or not current.trace_state.is_step:
+    if current.trace_state is None or not current.in_step:
         raise RuntimeError(f"`{caller}` got a shard outside `strategy.run`. Call it in the step.")
     return current.trace_state.replicas
 

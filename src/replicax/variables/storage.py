@@ -1,150 +1,167 @@
-"""The device buffers of one Variable, and who else may hold them."""
+"""`VariableStorage`: the protocol between a `Variable` and the place where its arrays are."""
 
+import abc
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol, TypeAlias
 
 import jax
+import numpy as np
 
+from replicax.core import jax_compat
+from replicax.core.arrays import Shape
+from replicax.core.context import Relocation
 from replicax.core.devices import Device
+from replicax.core.enums import VariableAggregation
+from replicax.core.hosts import Hosts
 from replicax.core.mesh import ReplicaMesh
+from replicax.jaxprs.markers import Note, mark
 from replicax.variables.layout import Layout
 from replicax.variables.packs import Packing
+from replicax.variables.structure import Structure
+
+# From the old value and the argument to the new value. None replaces the old value.
+Update: TypeAlias = Callable[[Any, Any], Any] | None
+# A slice with a start and a stop for each axis, in the array's own coordinates, with no padding.
+Block: TypeAlias = tuple[slice, ...]
+# From the number of one of a Variable's arrays and a block of it to the values, for many in order.
+ReadBlocks: TypeAlias = Callable[[Iterable[tuple[int, Block]]], Iterator[np.ndarray]]
 
 # Held from handing buffers to a program until its results are stored, so that no other thread
 # reads a donated buffer.
 state_lock = threading.RLock()
 
 
-class VariableStorage:
-    """A Variable's arrays as they are stored. Compiled programs hold storages, never Variables.
+class SavedArray(Protocol):
+    """One array as it was when a checkpoint was taken. Random keys appear as their bits."""
 
-    With `replicas`, the arrays lie on them as the layouts say. Without, they are whole, and each
-    program brings them to its own replicas: from `home` and back if there is one, else for good.
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> np.dtype: ...
+    @property
+    def block_shape(self) -> Shape: ...
 
-    Programs take and replace the `buffers`. Those are the arrays, unless there is a `packing`:
-    then either form is made from the other when it is needed.
+    def blocks(self) -> Iterable[Block]:
+        """Those that this host writes. They lie on a grid of `block_shape`."""
+
+    def read(self, block: Block) -> np.ndarray: ...
+
+
+class VariableStorage(abc.ABC):
+    """Holds a Variable's arrays, as a flat list. The strategy in scope makes it.
+
+    Compiled programs hold storages and never Variables, so dropping a Variable frees its memory.
     """
 
-    __slots__ = (
-        "buffers",
-        "deferred",
-        "home",
-        "job_name",
-        "layouts",
-        "lent",
-        "name",
-        "owner",
-        "packing",
-        "released",
-        "replicas",
-        "unpacked",
-        "visiting",
-    )
-    releases = 0  # Counts all storages that lost their Variable, so that programs notice in O(1).
-    program_class: Any = None  # For a storage whose arrays a plain Program could not reach.
+    releases = 0  # Counts the storages that lost their Variable, so that programs notice in O(1).
+    home: Device | None = None  # The one device that holds the arrays between steps, if any.
+    packing: Packing | None = None
 
     def __init__(
         self,
         name: str,
         layouts: Sequence[Layout],
         owner: ReplicaMesh | None,
-        home: Device | None = None,
+        aggregation: VariableAggregation = VariableAggregation.NONE,
     ) -> None:
         self.name = name
         self.job_name = owner.hosts.name_variable(name) if owner else name
         self.layouts = tuple(layouts)
+        self.aggregation = aggregation
         self.owner = owner  # The replicas of the strategy that made the Variable.
-        self.home = home
-        self.replicas = owner if home is None else None
-        self.visiting: ReplicaMesh | None = None
-        can_pack = self.replicas is not None and self.program_class is None
-        self.packing = Packing.of(self.layouts, owner) if owner and can_pack else None
-        self.buffers: Any = None
-        self.unpacked: Any = None  # With a `packing`: the arrays, if they have been made.
-        self.deferred: Callable[[], list[jax.Array]] | None = None  # Makes them on first use.
-        self.lent = False  # Someone else may hold the buffers, so they must not be donated.
+        self.replicas = owner  # Those on which the arrays lie as `layouts` says, if any.
         self.released = False
 
-    @property
-    def arrays(self) -> Any:
-        """One for each layout. None until the Variable has a value."""
-        if self.packing is None:
-            return self.buffers
-        with state_lock:
-            if self.unpacked is None and self.buffers is not None:
-                self.unpacked = self.packing.unpacked(self.buffers)
-            return self.unpacked
+    @abc.abstractmethod
+    def read(self) -> list[jax.Array]:
+        """The whole arrays, as the calling context sees them."""
 
-    @arrays.setter
-    def arrays(self, arrays: Any) -> None:
-        if self.packing is None:
-            self.buffers = arrays
-        else:
-            self.unpacked, self.buffers = arrays, None
+    @abc.abstractmethod
+    def read_to_host(self) -> list[Any]:
+        """`read` as NumPy arrays. Random keys stay JAX arrays."""
+
+    def read_local(self) -> list[Any]:
+        """Like `read`, but inside a step a sharded array may stay this replica's `Shard`."""
+        return self.read()
+
+    @abc.abstractmethod
+    def read_rows(self, ids: jax.Array) -> jax.Array:
+        """Some rows of the only array, without moving the rest."""
+
+    @abc.abstractmethod
+    def read_shards(self) -> list[jax.Array]:
+        """The shards that the partitioner cut the only array into, in order."""
+
+    def read_item(self, key: Any) -> jax.Array:
+        """The only array, indexed by `key`."""
+        return self.read()[0][key]
+
+    @abc.abstractmethod
+    def write(self, values: Sequence[Any], update: Update) -> None:
+        """Applies checked, whole `values`, by the rules of the calling context."""
+
+    @abc.abstractmethod
+    def snapshot(self, hosts: Hosts, turn: int) -> Sequence[SavedArray]:
+        """The present arrays, whatever is written later. `turn` spreads the writing over hosts."""
+
+    @abc.abstractmethod
+    def load(self, read: ReadBlocks) -> Callable[[], None]:
+        """Reads new arrays to where they belong. The function returned makes them take effect."""
+
+    @abc.abstractmethod
+    def public_shardings(self) -> list[Any]:
+        """What `Variable.sharding` gives for each array."""
+
+    @abc.abstractmethod
+    def describe_placement(self) -> str:
+        """Such as "mirrored on 4 replicas"."""
+
+    @abc.abstractmethod
+    def html(self, name: str, structure: Structure) -> str | None:
+        """The Variable's view in a notebook."""
+
+    def relocated(self, relocation: Relocation) -> "VariableStorage":
+        """What stands for this storage while steps are traced for other devices."""
+        return self
+
+    def release(self) -> None:
+        """Frees the arrays of a Variable that is gone, even if programs still hold this."""
+        self.released = True
+        VariableStorage.releases += 1
 
     @property
     def buffer_layouts(self) -> Sequence[Layout]:
-        return self.layouts if self.packing is None else self.packing.layouts
-
-    @property
-    def has_value(self) -> bool:
-        return self.buffers is not None or self.unpacked is not None
-
-    def pack(self) -> None:
-        """Makes the buffers of a storage with a `packing`, if it has only its arrays."""
-        with state_lock:
-            if self.buffers is None and self.packing is not None:
-                self.buffers, self.unpacked = self.packing.packed(self.unpacked), None
+        """The layouts of what programs take: the arrays, or the packs that hold them."""
+        return self.packing.layouts if self.packing else self.layouts
 
     def to_buffers(self, arrays: Sequence[Any]) -> Sequence[Any]:
-        """Inside a trace."""
+        """Packs traced arrays."""
         return self.packing.to_buffers(arrays) if self.packing else arrays
 
     def to_arrays(self, buffers: Sequence[Any]) -> Sequence[Any]:
-        """Inside a trace."""
+        """Unpacks traced buffers."""
         return self.packing.to_arrays(buffers) if self.packing else buffers
 
-    def require_value(self) -> None:
-        if not self.has_value and self.deferred is not None:
-            with jax.core.eval_context():
-                self.arrays, self.deferred = self.deferred(), None
-        if not self.has_value:
-            raise RuntimeError(
-                f"{self.name} was made from shapes alone and has no value yet. Assign one, or "
-                "restore it from a checkpoint."
-            )
 
-    def lend(self) -> list[jax.Array]:
-        """The arrays, which stay valid whatever is written later."""
-        with state_lock:
-            self.require_value()
-            self.lent = True
-            return list(self.arrays)
+def require_no_bare_jit(name: str) -> None:
+    """Refuses a trace that replicax does not own, which would keep today's value for ever."""
+    if not jax_compat.is_eager() and isinstance(mark([0], Note.TRACED)[0], jax.core.Tracer):
+        raise RuntimeError(
+            f"{name} is used under `jax.jit`, `pmap` or `lax` control flow outside replicax, "
+            "which would freeze its value. Use `rx.function` or `strategy.run` instead, or pass "
+            "`variable.value` in as an argument."
+        )
 
-    def store(self, arrays: Sequence[jax.Array]) -> None:
-        """Replaces the arrays with ones that already lie as `shardings` says."""
-        with state_lock:
-            self.arrays, self.lent, self.visiting = list(arrays), True, None
 
-    def shardings(self) -> list[Any]:
-        """Where each array is stored between steps; None if it goes wherever it is used."""
-        if self.replicas is not None:
-            return [layout.stored_sharding(self.replicas) for layout in self.layouts]
-        at_home = self.home and jax.sharding.make_single_device_sharding(self.home)
-        return [at_home] * len(self.layouts)
-
-    def bring_to(self, replicas: ReplicaMesh) -> list[jax.Array]:
-        """The arrays of a storage without `replicas` of its own, on each of these."""
-        if self.visiting is replicas:
-            return self.arrays
-        agreed = replicas.hosts.from_chief(self.job_name, self.arrays)
-        copies = [replicas.place(array, replicas.replicated) for array in agreed]
-        if self.home is None:
-            self.arrays, self.visiting = copies, replicas
-        return copies
-
-    def release(self) -> None:
-        """Frees the buffers of a Variable that is gone, even if programs still hold this."""
-        self.arrays, self.released = None, True
-        VariableStorage.releases += 1
+def require_concrete(values: Sequence[Any], name: str, note: Note) -> list[Any]:
+    """The values of a read or write outside any trace of ours, which happens once and at once."""
+    require_no_bare_jit(name)
+    if not jax_compat.is_eager():
+        values = mark(jax.lax.stop_gradient(list(values)), note, name)
+    if any(isinstance(x, jax.core.Tracer) for x in values):
+        raise RuntimeError(
+            f"{name} is given a traced value outside replicax. Use it inside `rx.function` or "
+            "`strategy.run`."
+        )
+    return list(values)

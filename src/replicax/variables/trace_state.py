@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 from jax.extend import core as jex
@@ -31,7 +31,7 @@ class NeedsRefs(BaseException):
 class TraceState:
     """The state of the storages during one trace of a step (`is_step`) or of an `rx.function`.
 
-    A step sees one replica's blocks; a function sees the stored arrays. At the top of the trace
+    A step sees one replica's shards; a function sees the stored arrays. At the top of the trace
     a storage is just its latest value. Once it is used under a JAX transformation it moves into
     refs, which JAX keeps in order through control flow and differentiation.
 
@@ -85,6 +85,11 @@ class TraceState:
         # All shapes' traces must carry the same note, which proves the answer right.
         mark([0], Note.LENGTHS, lengths)
         return lengths
+
+    def note_use_of(self, storage: VariableStorage) -> None:
+        """Makes the storage one of the trace's own, without reading it."""
+        with jex.set_current_trace(self._root):
+            self._latest(storage)
 
     def read(self, storage: VariableStorage) -> list[Any]:
         if self._is_direct(storage):
@@ -161,3 +166,9 @@ class TraceState:
                 "this step. Make it inside this strategy's `scope()`, or run the step with the "
                 "strategy that made it."
             )
+
+
+def active_trace() -> TraceState:
+    """The state of the step or `rx.function` that this thread is tracing."""
+    assert current.trace_state is not None
+    return cast(TraceState, current.trace_state)

@@ -9,8 +9,9 @@ import jax
 from replicax.core import arrays, html
 from replicax.core.devices import device_name
 from replicax.core.views import devices_of, first_values, shown_replicas
+from replicax.variables.buffers import BufferStorage
 from replicax.variables.layout import Layout
-from replicax.variables.storage import VariableStorage, state_lock
+from replicax.variables.storage import state_lock
 from replicax.variables.structure import Structure
 
 
@@ -18,7 +19,7 @@ def num_bytes(shape: arrays.Shape, dtype: Any) -> int:
     return math.prod(shape) * dtype.itemsize
 
 
-def bytes_per_device(storage: VariableStorage, layout: Layout) -> int:
+def bytes_per_device(storage: BufferStorage, layout: Layout) -> int:
     """What one array takes on each device that holds it, padding included."""
     if storage.replicas is None:
         return num_bytes(layout.shape, layout.dtype)
@@ -26,7 +27,7 @@ def bytes_per_device(storage: VariableStorage, layout: Layout) -> int:
     return num_bytes(sharding.shard_shape(layout.stored_shape(storage.replicas)), layout.dtype)
 
 
-def has_value(storage: VariableStorage) -> bool:
+def has_value(storage: BufferStorage) -> bool:
     return storage.has_value or storage.deferred is not None
 
 
@@ -37,7 +38,7 @@ def contents(structure: Structure, layouts: Sequence[Layout]) -> str:
     return f"{html.counted(len(layouts), 'array')} of {html.format_bytes(size)}"
 
 
-def placement(storage: VariableStorage) -> str:
+def placement(storage: BufferStorage) -> str:
     """Such as "mirrored on 4 replicas"."""
     if storage.replicas is None:
         return f"on {device_name(storage.home)}" if storage.home else "of no strategy"
@@ -57,7 +58,7 @@ def index_text(axis: int, start: int, stop: int) -> html.Html:
     return html.code(f"[{':, ' * axis}{start}:{stop}]")
 
 
-def variable_html(name: str, structure: Structure, storage: VariableStorage) -> str:
+def variable_html(name: str, structure: Structure, storage: BufferStorage) -> str:
     """A row for each replica of a single array, or for each array of a pytree."""
     parts = [_by_replica(storage) if structure.is_single else _by_array(structure, storage)]
     size = html.format_bytes(sum(bytes_per_device(storage, layout) for layout in storage.layouts))
@@ -67,7 +68,7 @@ def variable_html(name: str, structure: Structure, storage: VariableStorage) -> 
     return html.card(name, f"{contents(structure, storage.layouts)}, {placement(storage)}", *parts)
 
 
-def _by_array(structure: Structure, storage: VariableStorage) -> html.Html:
+def _by_array(structure: Structure, storage: BufferStorage) -> html.Html:
     rows = []
     for index, layout in enumerate(storage.layouts[: html.MOST_ROWS]):
         held, split = bytes_per_device(storage, layout), layout.split
@@ -85,7 +86,7 @@ def _by_array(structure: Structure, storage: VariableStorage) -> html.Html:
     return html.table(("array", "type", "split", "on each device", ""), rows, len(storage.layouts))
 
 
-def _by_replica(storage: VariableStorage) -> html.Html:
+def _by_replica(storage: BufferStorage) -> html.Html:
     (layout,), replicas = storage.layouts, storage.replicas
     # Reading under the lock, and not through `lend`, lets the next step still donate the buffers.
     with state_lock:

@@ -16,7 +16,6 @@ from replicax.core.mesh import ReplicaMesh
 from replicax.parameter_server.servers import Servers
 from replicax.parameter_server.storage.changes import Write
 from replicax.parameter_server.variables.host_call import Type, host_call
-from replicax.parameter_server.variables.mirror import Mirror
 
 
 @dataclasses.dataclass(eq=False)
@@ -38,7 +37,6 @@ class Channel:
     def __init__(self, servers: Servers, replicas: ReplicaMesh) -> None:
         self.servers = servers
         self.replicas = replicas
-        self._marker = Mirror("A Variable on a parameter server", [], self, None)
         self._lock = threading.Lock()
         self._held: list[Write] = []
         self._touched: set[int] = set()
@@ -60,7 +58,6 @@ class Channel:
             return [np.zeros(batch + shape, dtype) for shape, dtype in types]
 
         rank = args[-1].ndim if args else 0
-        current.trace_state.read(self._marker)
         return host_call(callback, args, types)
 
     def write(self, build: Callable[..., Write], args: Sequence[Any], touches: set[int]) -> None:
@@ -69,7 +66,6 @@ class Channel:
             self.servers.write([build(*map(np.asarray, args))])
             return
 
-        current.trace_state.read(self._marker)
         host_call(WriteCallback(self, build, touches), jax.lax.stop_gradient(list(args)), [])
 
     def hold(self, write: WriteCallback, operands: Sequence[np.ndarray]) -> None:

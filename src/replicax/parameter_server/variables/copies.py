@@ -7,24 +7,20 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from operator import methodcaller
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from replicax.parameter_server.servers import Servers
-from replicax.parameter_server.shipping import Pickled
+from replicax.parameter_server.shipping import Parcel, Pickled, Shipper
 from replicax.parameter_server.storage.changes import Adoption, BlockAssignment, Write
 from replicax.parameter_server.storage.layout import Leaf
 from replicax.parameter_server.storage.store import Key
 from replicax.parameter_server.variables.remote_arrays import RemoteArrays, overlaps
-
-if TYPE_CHECKING:
-    from replicax.parameter_server.engine.session import Session
+from replicax.variables.storage import Block
 
 _SMALL_BLOCK_BYTES = 1 << 20
 _LARGE_BLOCK_BYTES = 16 << 20
-
-Block = tuple[slice, ...]
 
 
 class ServerArray(NamedTuple):
@@ -33,6 +29,7 @@ class ServerArray(NamedTuple):
     servers: Servers
     remote: RemoteArrays
     number: int
+    lease: Parcel  # The servers keep the copy for as long as this lives.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -86,25 +83,26 @@ class ServerArray(NamedTuple):
 class ServerCopy:
     """Arrays that lie like a Variable's. The servers free them when this object is dropped."""
 
-    def __init__(self, session: Session, like: RemoteArrays) -> None:
-        self._servers = session.servers
-        self._lease = session.shipper.wrap(Pickled(b"", []))
+    def __init__(self, servers: Servers, shipper: Shipper, like: RemoteArrays) -> None:
+        self._servers = servers
+        self._lease = shipper.wrap(Pickled(b"", []))
         self._remote = like._replace(owner=self._lease.token)
         self._holders = sorted({server for server, _, _ in like.shards()})
         self.arrays: Sequence[ServerArray] = [
-            ServerArray(self._servers, self._remote, number) for number in range(len(like.leaves))
+            ServerArray(self._servers, self._remote, number, self._lease)
+            for number in range(len(like.leaves))
         ]
 
     @classmethod
-    def snapshot(cls, session: Session, original: RemoteArrays) -> Self:
-        self = cls(session, original)
+    def snapshot(cls, servers: Servers, shipper: Shipper, original: RemoteArrays) -> Self:
+        self = cls(servers, shipper, original)
         job = methodcaller("snapshot", self._remote.owner, original.owner)
         self._servers.execute(dict.fromkeys(self._holders, (job,)))
         return self
 
     @classmethod
-    def zeros(cls, session: Session, like: RemoteArrays) -> Self:
-        self = cls(session, like)
+    def zeros(cls, servers: Servers, shipper: Shipper, like: RemoteArrays) -> Self:
+        self = cls(servers, shipper, like)
         jobs = collections.defaultdict(list)
         for server, key, shape in self._remote.shards():
             jobs[server].append(methodcaller("allocate", key, shape, like.leaves[key.leaf].dtype))

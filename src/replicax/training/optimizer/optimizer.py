@@ -1,26 +1,28 @@
 """`Optimizer`."""
 
-import functools
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 
-from replicax.core import arrays
 from replicax.core.context import current, entered, is_cross_replica
 from replicax.jaxprs.markers import Note, mark
 from replicax.strategies.default import default_strategy
 from replicax.training.optimizer import gradients
 from replicax.training.optimizer import loss_scale as scaling
+from replicax.training.optimizer.backend import (
+    UpdateBackend,
+    UpdateBackendFactory,
+    UpdateRequest,
+    UpdateRule,
+)
+from replicax.training.optimizer.device_backend import DeviceUpdateBackend
 from replicax.training.optimizer.parameters import Parameters
 from replicax.training.optimizer.state import StateForm
-from replicax.training.optimizer.update import apply_update
-from replicax.variables import access
-from replicax.variables.variable import Stateful, Variable
+from replicax.variables.variable import Variable
 
 
-class Optimizer(Stateful):
+class Optimizer:
     """Trains Variables with any Optax transformation, to the result that one device would get.
 
     Args:
@@ -42,14 +44,6 @@ class Optimizer(Stateful):
     >>> float(w)
     0.5
     """
-
-    def __new__(cls, transformation: Any = None, variables: Any = None, **_: Any) -> "Optimizer":
-        strategy = _strategy_of(variables)
-        if cls is Optimizer and strategy is not None and strategy._variable_class is not Variable:
-            from replicax.parameter_server.optimizer import ServerOptimizer
-
-            return object.__new__(ServerOptimizer)
-        return object.__new__(cls)
 
     def __init__(
         self,
@@ -81,23 +75,22 @@ class Optimizer(Stateful):
             )
         if isinstance(transformation, optax.MultiSteps):
             transformation = transformation.gradient_transformation()
-        self._transformation = optax.with_extra_args_support(transformation)
-        self._wire_dtype = wire_dtype
-        with entered(strategy=self._strategy):
-            self._form = StateForm(transformation.init, self._parameters)
-            self._state = self._new_state(shard_state)
+        transformation = optax.with_extra_args_support(transformation)
+        parameters, strategy = self._parameters, self._strategy
+        form = StateForm(transformation.init, parameters)
+        tree = parameters.without_variables()
+        rule = UpdateRule(transformation, tree, form.structure, form.types)
+        is_remote = isinstance(strategy, UpdateBackendFactory)
+        create = strategy._create_update_backend if is_remote else DeviceUpdateBackend
+        with entered(strategy=strategy):
             self._scale = None if scale is None else Variable(scale, False, "loss scale")
-
-    # So that `help` and notebooks show the arguments.
-    __new__.__wrapped__ = __init__  # type: ignore[attr-defined]
-
-    def _new_state(self, shard_state: bool | str) -> Variable:
-        return self._form.new_variable(self._strategy, shard_state)
+            request = UpdateRequest(rule, parameters, form, self._scale, shard_state, wire_dtype)
+            self._backend: UpdateBackend = create(request)
 
     @property
     def state(self) -> Variable:
         """The Optax state, as a Variable: read `.value`, or `assign` another."""
-        return self._state
+        return self._backend.state
 
     @property
     def loss_scale(self) -> Any:
@@ -105,28 +98,32 @@ class Optimizer(Stateful):
         return None if self._scale is None else self._scale.value["scale"]
 
     def scale_loss(self, loss: Any) -> Any:
-        """The loss times the loss scale. Differentiate this; `apply_gradients` undoes it."""
+        """Multiplies the loss by the loss scale, which `apply_gradients` undoes.
+
+        Args:
+            loss: This replica's loss.
+
+        Returns:
+            The loss to differentiate.
+        """
         return loss if self._scale is None else loss * self.loss_scale
 
     def apply_gradients(self, grads: Any, **extra_args: Any) -> None:
         """Sums each replica's own gradients and updates the Variables. Call it inside the step.
 
-        `grads` has the structure of the Variables' values or of their `.local`. For a table it may
-        hold `IndexedSlices`. `extra_args` go to Optax, and must be the same on all replicas.
+        Args:
+            grads: They have the structure of the Variables' values or of their `.local`. A
+                table's may be an `IndexedSlices`.
+            **extra_args: They go to Optax, and must be the same on all replicas.
         """
-        if current.replica is None or not access.in_step():
+        if current.replica is None or not current.in_step:
             self._apply_outside_step(grads, extra_args)
             return
         parameters = self._parameters
         pairs = enumerate(zip(parameters.match(grads), parameters.layouts()))
         local = [gradients.checked(g, layout, parameters.label(i)) for i, (g, layout) in pairs]
         extra = jax.tree.map(_same_on_all_replicas, extra_args)
-        self._apply(local, functools.partial(self._update, extra))
-
-    def _apply(self, local: Sequence[Any], update: Any) -> None:
-        scale = [] if self._scale is None else [self._scale._storage]
-        storages = [self._state._storage, *scale]
-        apply_update(update, local, self._parameters, self._form, storages, self._wire_dtype)
+        self._backend.apply(local, extra)
 
     def _apply_outside_step(self, grads: Any, extra_args: dict[str, Any]) -> None:
         strategy = self._strategy or default_strategy
@@ -137,34 +134,14 @@ class Optimizer(Stateful):
             )
         strategy.run(self.apply_gradients, (grads,), extra_args)
 
-    def _update(self, extra_args: dict[str, Any], *flat: Any) -> list[Any]:
-        """The whole update, on whole arrays.
+    def state_variables(self) -> dict[str, Variable]:
+        """Names what a checkpoint holds of the Optimizer.
 
-        It takes the summed gradients, the parameters, the state and then the loss scale's state,
-        and gives the new values of all but the gradients.
+        Returns:
+            The Optax state, and the loss scale if there is one.
         """
-        parameters, structure = self._parameters, self._form.structure
-        count, state_count = len(parameters.places), len(structure.paths)
-        grads, old = list(flat[:count]), flat[count : 2 * count + state_count]
-        if scale := flat[2 * count + state_count :]:
-            grads, is_finite = scaling.unscaled(grads, scale[1])
-        updates, state = self._transformation.update(
-            parameters.build(grads),
-            structure.build(old[count:]),
-            parameters.build(old[:count]),
-            **extra_args,
-        )
-        new = [p if u is None else p + u for p, u in zip(old, parameters.match(updates))]
-        new += structure.match(state, "The state that the transformation returns", "its first")
-        new = [arrays.strongly_typed(x).astype(before.dtype) for x, before in zip(new, old)]
-        if not scale:
-            return new
-        kept = [jnp.where(is_finite, x, before) for x, before in zip(new, old)]
-        return [*kept, *scaling.adjusted(scale[0], scale[1], is_finite)]
-
-    def _state_variables(self) -> dict[str, Variable]:
         scale = {} if self._scale is None else {"loss_scale": self._scale}
-        return {"state": self._state, **scale}
+        return {"state": self.state, **scale}
 
     def __repr__(self) -> str:
         return f"Optimizer({len(self._parameters.places)} arrays)"

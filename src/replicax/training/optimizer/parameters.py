@@ -1,26 +1,28 @@
 """The arrays that an Optimizer trains, found in a pytree of Variables."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 
 from replicax.core import arrays
 from replicax.core.mesh import ReplicaMesh
+from replicax.variables.device_storage import DeviceStorage
 from replicax.variables.layout import Layout
 from replicax.variables.variable import Variable
 
 
-class Parameters:
+class ParameterTree:
     """The float arrays of some Variables, in a fixed order. Optax sees None for other leaves."""
 
-    def __init__(self, variables: Any) -> None:
-        self.variables, self._tree = jax.tree.flatten(variables, lambda x: isinstance(x, Variable))
-        self._check_variables()
+    def __init__(self, tree: Any, variables: Sequence[Variable]) -> None:
+        self._tree = tree
+        self._structures = [variable._structure for variable in variables]
+        self._labels = [variable._label for variable in variables]
         # For each array: the number of its Variable, and its number within that.
         self.places = [
             (v, i)
-            for v, variable in enumerate(self.variables)
+            for v, variable in enumerate(variables)
             for i, dtype in enumerate(jax.tree.leaves(variable.dtype))
             if arrays.is_inexact(dtype)
         ]
@@ -31,48 +33,22 @@ class Parameters:
         numbered = jax.tree.flatten_with_path(self.build(range(len(self.places))))[0]
         self.paths = [path for path, _ in sorted(numbered, key=lambda pair: pair[1])]
 
-    def _check_variables(self) -> None:
-        for variable in self.variables:
-            if not isinstance(variable, Variable):
-                raise TypeError(
-                    f"An Optimizer trains Variables, but got a {type(variable).__name__}. Wrap the "
-                    "parameters in `rx.Variable`, inside `strategy.scope()`."
-                )
-            if not variable.trainable or variable.synchronization.name == "ON_READ":
-                raise ValueError(
-                    f"{variable._label} is sync-on-read or has trainable=False, so it cannot be "
-                    "trained. Leave it out of the Optimizer."
-                )
-        if len(set(map(id, self.variables))) < len(self.variables):
-            raise ValueError("A Variable is given to the Optimizer twice. List each one once.")
-        if len({id(v._strategy) for v in self.variables if v._strategy is not None}) > 1:
-            raise ValueError(
-                "The Optimizer's Variables belong to different strategies. Make them in one scope."
-            )
-
     def select(self, by_variable: Sequence[Sequence[Any]]) -> list[Any]:
         """From something for each array of each Variable, that of each trained array."""
         return [by_variable[v][i] for v, i in self.places]
 
-    def layouts(self) -> list[Layout]:
-        return self.select([variable._storage.layouts for variable in self.variables])
-
-    def planned_layouts(self, replicas: ReplicaMesh | None) -> list[Layout]:
-        """How the arrays would lie on these replicas."""
-        return self.select([v._plan(replicas if v._strategy else None) for v in self.variables])
-
     def label(self, index: int) -> str:
         v, i = self.places[index]
-        return self.variables[v]._structure.label(self.variables[v]._label, i)
+        return self._structures[v].label(self._labels[v], i)
 
     def build(self, values: Sequence[Any]) -> Any:
         """The pytree that Optax sees."""
-        by_variable: list[list[Any]] = [[None] * len(v._structure.paths) for v in self.variables]
+        by_variable: list[list[Any]] = [[None] * len(s.paths) for s in self._structures]
         for (v, i), value in zip(self.places, values, strict=True):
             by_variable[v][i] = value
         return self._tree.unflatten(
-            variable._structure.build(held, with_static=False)
-            for variable, held in zip(self.variables, by_variable)
+            structure.build(held, with_static=False)
+            for structure, held in zip(self._structures, by_variable)
         )
 
     def match(self, grads: Any) -> list[Any]:
@@ -88,5 +64,47 @@ class Parameters:
                 f"{str(self._tree)[:300]}. Pass what `jax.grad` gives for their values. "
                 f"{str(error)[:300]}"
             ) from None
-        pairs = zip(self.variables, entries)
-        return self.select([v._structure.match(g, "The gradient", v._label) for v, g in pairs])
+        triples = zip(self._structures, entries, self._labels)
+        return self.select([s.match(g, "The gradient", label) for s, g, label in triples])
+
+
+class Parameters(ParameterTree):
+    """A `ParameterTree` together with its Variables."""
+
+    def __init__(self, variables: Any) -> None:
+        self.variables, tree = jax.tree.flatten(variables, lambda x: isinstance(x, Variable))
+        _check_variables(self.variables)
+        super().__init__(tree, self.variables)
+
+    def without_variables(self) -> ParameterTree:
+        return ParameterTree(self._tree, self.variables)
+
+    def layouts(self) -> list[Layout]:
+        return self.select([variable._storage.layouts for variable in self.variables])
+
+    def device_storages(self) -> list[DeviceStorage]:
+        return [cast(DeviceStorage, variable._storage) for variable in self.variables]
+
+    def planned_layouts(self, replicas: ReplicaMesh | None) -> list[Layout]:
+        """How the arrays would lie on these replicas."""
+        return self.select([s.plan(replicas if s.owner else None) for s in self.device_storages()])
+
+
+def _check_variables(variables: Sequence[Any]) -> None:
+    for variable in variables:
+        if not isinstance(variable, Variable):
+            raise TypeError(
+                f"An Optimizer trains Variables, but got a {type(variable).__name__}. Wrap the "
+                "parameters in `rx.Variable`, inside `strategy.scope()`."
+            )
+        if not variable.trainable or variable.synchronization.name == "ON_READ":
+            raise ValueError(
+                f"{variable._label} is sync-on-read or has trainable=False, so it cannot be "
+                "trained. Leave it out of the Optimizer."
+            )
+    if len(set(map(id, variables))) < len(variables):
+        raise ValueError("A Variable is given to the Optimizer twice. List each one once.")
+    if len({id(v._strategy) for v in variables if v._strategy is not None}) > 1:
+        raise ValueError(
+            "The Optimizer's Variables belong to different strategies. Make them in one scope."
+        )

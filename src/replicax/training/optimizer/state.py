@@ -1,4 +1,4 @@
-"""Lays out and initialises an Optimizer's state."""
+"""Lays out an Optimizer's state."""
 
 import dataclasses
 import math
@@ -8,15 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from replicax.core import arrays
 from replicax.core.mesh import ReplicaMesh
 from replicax.training.optimizer.parameters import Parameters
-from replicax.variables import conversions
 from replicax.variables.layout import Layout, Split
 from replicax.variables.packs import default_packs
-from replicax.variables.storage import VariableStorage, state_lock
 from replicax.variables.structure import Structure
-from replicax.variables.variable import Variable
 
 # From this size on, sharing the update between replicas saves more than its all-gather costs.
 AUTO_SHARD_BYTES = 256 << 10
@@ -26,8 +22,8 @@ class StateForm:
     """The pytree of an Optax state, and which parameter each of its arrays goes with."""
 
     def __init__(self, init: Callable[[Any], Any], parameters: Parameters) -> None:
-        self._init, self._parameters = init, parameters
-        layouts = parameters.planned_layouts(None)
+        self._parameters = parameters
+        layouts = parameters.layouts()
         types = [jax.ShapeDtypeStruct(layout.shape, layout.dtype) for layout in layouts]
         found = []
 
@@ -44,10 +40,6 @@ class StateForm:
             alike = (by_path.get(path[start:]) for start in range(len(path) + 1))
             fitting = (i for i in alike if i is not None and types[i].shape == leaf.shape)
             self.owners.append(next(fitting, None))
-
-    def initial_arrays(self, values: Sequence[Any]) -> list[Any]:
-        """The state's first arrays, for these parameters."""
-        return [jnp.copy(x) for x in Structure.of(self._init(self._parameters.build(values)))[1]]
 
     def plan(self, shard_state: bool | str, replicas: ReplicaMesh | None) -> list[Layout]:
         homes = [
@@ -66,42 +58,6 @@ class StateForm:
             pack = (copy, pack_of[owner]) if owner in pack_of else None
             layouts.append(dataclasses.replace(homes[owner], dtype=leaf.dtype, pack=pack))
         return layouts
-
-    def new_variable(self, strategy: Any, shard_state: bool | str) -> Variable:
-        """The state, made on the devices. For parameters with no value yet, at its first use."""
-        state = Variable._with_plan(
-            strategy, "optimizer state", self.structure, lambda on: self.plan(shard_state, on)
-        )
-        storage, sources = (
-            state._storage,
-            [variable._storage for variable in self._parameters.variables],
-        )
-
-        def compute() -> list[jax.Array]:
-            with state_lock:
-                padded = self._parameters.select([_padded(source, storage) for source in sources])
-                return conversions.computed(from_padded, storage, padded)
-
-        def from_padded(padded: Sequence[Any]) -> list[Any]:
-            shapes = (layout.shape for layout in self._parameters.layouts())
-            return self.initial_arrays(list(map(arrays.crop_to, padded, shapes)))
-
-        if all(source.has_value for source in sources):
-            storage.arrays = compute()
-        else:
-            storage.deferred = compute
-        return state
-
-
-def _padded(source: VariableStorage, state: VariableStorage) -> list[jax.Array]:
-    """A parameter's arrays on the state's devices, with nothing gathered."""
-    source.require_value()
-    if source.replicas is not None:
-        pairs = zip(source.arrays, source.layouts)
-        return [conversions.padded_view(x, layout, source.replicas) for x, layout in pairs]
-    if state.replicas is not None:
-        return source.bring_to(state.replicas)
-    return jax.device_put(source.arrays, state.home or jax.local_devices()[0])
 
 
 def _layout_of_state(

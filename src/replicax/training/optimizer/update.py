@@ -6,13 +6,13 @@ from typing import Any
 import jax
 
 from replicax import jaxprs
-from replicax.core.context import current
 from replicax.training.optimizer import gradients, sparse
 from replicax.training.optimizer.parameters import Parameters
 from replicax.training.optimizer.partitioning import LocalShard, run_on_shards, whole_type
 from replicax.training.optimizer.state import StateForm
 from replicax.variables import rows
 from replicax.variables.storage import VariableStorage
+from replicax.variables.trace_state import active_trace
 
 
 def apply_update(
@@ -24,7 +24,7 @@ def apply_update(
     wire_dtype: Any,
 ) -> None:
     """`update` maps summed gradients, parameters and `state_storages`' arrays to the new two."""
-    trace_state, count = current.trace_state, len(local)
+    trace_state, count = active_trace(), len(local)
     replicas = trace_state.replicas
     parameter_storages = [variable._storage for variable in parameters.variables]
     by_variable = [trace_state.read(storage) for storage in parameter_storages]

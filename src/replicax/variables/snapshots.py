@@ -1,13 +1,9 @@
-"""Moves a Variable's arrays to and from a checkpoint a block at a time.
-
-Blocks are in the array's logical coordinates, without padding, and random keys go as their bits.
-A Variable whose arrays are not on this job's devices has `_snapshot`, `_blank` and `_adopt`.
-"""
+"""Moves arrays between devices and a checkpoint, a shard at a time."""
 
 import collections
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,34 +14,10 @@ from replicax.core.enums import VariableAggregation
 from replicax.core.hosts import Hosts
 from replicax.core.key_bits import bits_type, from_bits, to_bits
 from replicax.core.mesh import outside_user_mesh
-from replicax.variables import access, conversions
+from replicax.variables import conversions
+from replicax.variables.buffers import BufferStorage
 from replicax.variables.layout import Layout
-from replicax.variables.storage import VariableStorage
-from replicax.variables.variable import Variable
-
-# A slice with a start and a stop for each axis.
-Block: TypeAlias = tuple[slice, ...]
-# From the number of one of a Variable's arrays and a block of it to the values, for many in order.
-ReadBlocks: TypeAlias = Callable[[Iterable[tuple[int, Block]]], Iterator[np.ndarray]]
-
-
-class SavedArray(Protocol):
-    """One array as it was at `save`. Its blocks lie on a grid of `block_shape`."""
-
-    shape: Shape
-    dtype: np.dtype
-    block_shape: Shape
-
-    def blocks(self) -> Iterable[Block]:
-        """Those that this host writes."""
-
-    def read(self, block: Block) -> np.ndarray: ...
-
-
-class Snapshot(NamedTuple):
-    """A Variable's arrays, which last as long as this object, whatever is written later."""
-
-    arrays: Sequence[SavedArray]
+from replicax.variables.storage import Block, ReadBlocks, SavedArray
 
 
 def block_lengths(block: Block) -> Shape:
@@ -70,7 +42,7 @@ class _DeviceArray:
     """A `SavedArray` in device buffers. Hosts take turns to write the blocks that several hold."""
 
     def __init__(
-        self, array: jax.Array, layout: Layout, storage: VariableStorage, hosts: Hosts, turn: int
+        self, array: jax.Array, layout: Layout, storage: BufferStorage, hosts: Hosts, turn: int
     ):
         sharding = array.sharding
         if layout.split and storage.replicas:
@@ -96,35 +68,21 @@ class _DeviceArray:
 
 
 @outside_user_mesh
-def snapshot(variable: Variable, hosts: Hosts, turn: int) -> Snapshot:
+def snapshot(storage: BufferStorage, hosts: Hosts, turn: int) -> list[SavedArray]:
     """The present value. It copies nothing and waits for no device."""
-    if hasattr(type(variable), "_snapshot"):
-        return variable._snapshot()
-    storage = variable._storage
-    if any(layout.per_replica for layout in storage.layouts):
-        values = access.read(storage, variable.aggregation)
-    else:
-        values = storage.lend()
-    pairs = enumerate(zip(values, storage.layouts), turn)
-    return Snapshot([_DeviceArray(x, layout, storage, hosts, i) for i, (x, layout) in pairs])
+    has_copies = any(layout.per_replica for layout in storage.layouts)
+    pairs = enumerate(zip(storage.read() if has_copies else storage.lend(), storage.layouts), turn)
+    return [_DeviceArray(x, layout, storage, hosts, i) for i, (x, layout) in pairs]
 
 
 @outside_user_mesh
-def load(variable: Variable, read: ReadBlocks) -> Callable[[], None]:
-    """Reads a new value to where the Variable lives. The function returned makes it take effect."""
-    if hasattr(type(variable), "_blank"):
-        copy = variable._blank()
-        wanted = [(i, block) for i, array in enumerate(copy.arrays) for block in array.blocks()]
-        for (i, block), values in zip(wanted, read(wanted)):
-            copy.arrays[i].write(block, values)
-        return functools.partial(variable._adopt, copy)
-    storage = variable._storage
+def load(storage: BufferStorage, read: ReadBlocks) -> Callable[[], None]:
     if storage.replicas is None or any(layout.per_replica for layout in storage.layouts):
-        return _load_whole(storage, read, variable.aggregation is VariableAggregation.SUM)
+        return _load_whole(storage, read, storage.aggregation is VariableAggregation.SUM)
     return functools.partial(storage.store, _load_shards(storage, read))
 
 
-def _load_whole(storage: VariableStorage, read: ReadBlocks, is_total: bool) -> Callable[[], None]:
+def _load_whole(storage: BufferStorage, read: ReadBlocks, is_total: bool) -> Callable[[], None]:
     shapes = [bits_type(layout)[0] for layout in storage.layouts]
     values = list(read((i, tuple(slice(0, n) for n in shape)) for i, shape in enumerate(shapes)))
 
@@ -137,7 +95,7 @@ def _load_whole(storage: VariableStorage, read: ReadBlocks, is_total: bool) -> C
     return store
 
 
-def _load_shards(storage: VariableStorage, read: ReadBlocks) -> list[jax.Array]:
+def _load_shards(storage: BufferStorage, read: ReadBlocks) -> list[jax.Array]:
     replicas, layouts = storage.replicas, storage.layouts
     assert replicas is not None
     shardings = [layout.sharding(replicas) for layout in layouts]
@@ -154,6 +112,8 @@ def _load_shards(storage: VariableStorage, read: ReadBlocks) -> list[jax.Array]:
             from_bits(jax.device_put(padded, device), layouts[i].dtype) for device in devices
         ]
     return [
-        jax.make_array_from_single_device_arrays(layout.stored_shape(replicas), sharding, parts)
-        for layout, sharding, parts in zip(layouts, storage.shardings(), pieces)
+        jax.make_array_from_single_device_arrays(
+            layout.stored_shape(replicas), layout.stored_sharding(replicas), parts
+        )
+        for layout, parts in zip(layouts, pieces)
     ]
