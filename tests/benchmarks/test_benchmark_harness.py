@@ -15,6 +15,7 @@ def _importable(monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
 
 
+@pytest.mark.slow
 def test_it_writes_tables_json_and_a_plot(tmp_path):
     options = "--parts one_process two_processes --workloads tiny --rounds 1"
     options += " --contenders replicax shard_map"

@@ -14,9 +14,11 @@ import replicax as rx
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 by_name = operator.attrgetter("name")
+SLOW = dict.fromkeys(["models", "parameter-servers", "sharding", "many-hosts"], pytest.mark.slow)
+WITH_EXAMPLES = [pytest.param(p, marks=SLOW.get(p.stem, ())) for p in PAGES if python_blocks(p)]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=by_name)
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=by_name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}

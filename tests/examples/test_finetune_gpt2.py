@@ -122,6 +122,7 @@ def plain_jax_losses(script, argv, steps):
     return losses
 
 
+@pytest.mark.slow
 def test_two_hosts_are_preempted_and_one_goes_on_as_plain_jax_would(
     script, folder, tmp_path, capsys
 ):
@@ -146,6 +147,7 @@ def test_two_hosts_are_preempted_and_one_goes_on_as_plain_jax_would(
     assert (tmp_path / "model" / "model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_bfloat16_trains_float32_weights(script, folder, tmp_path, capsys):
     script.main(arguments(folder, tmp_path, "--batch-size=8", "--epochs=8", "--steps=6"))
     losses = losses_in(capsys.readouterr().out)

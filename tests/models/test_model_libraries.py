@@ -28,6 +28,7 @@ def assert_as_on_one_device(got, library):
         np.testing.assert_allclose(mine, want, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize("name", STRATEGIES)
@@ -35,6 +36,7 @@ def test_weights_and_statistics_are_those_of_one_device(name, library):
     assert_as_on_one_device(train(STRATEGIES[name](), library), library)
 
 
+@pytest.mark.slow
 def test_on_two_hosts():
     def train_all():
         strategy = rx.MultiWorkerMirroredStrategy()
@@ -45,6 +47,7 @@ def test_on_two_hosts():
             assert_as_on_one_device(got, library)
 
 
+@pytest.mark.slow
 def test_on_parameter_servers():
     with rx.local_cluster(workers=1, ps=1) as resolver:
         strategy = rx.ParameterServerStrategy(resolver, rx.FixedShardsPartitioner(2), timeout=120)
@@ -56,6 +59,7 @@ def test_on_parameter_servers():
             assert_as_on_one_device(read(), library)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_dropout_differs_between_replicas_and_steps(library):
     params, state, apply = library(dropout=0.5)
@@ -79,6 +83,7 @@ def test_statistics_of_one_replica_alone_are_refused(library):
     np.testing.assert_equal(read(), before)
 
 
+@pytest.mark.slow
 def test_a_whole_nnx_module_with_reseeded_dropout():
     def make():
         rngs = nnx.Rngs(params=0, dropout=1)

@@ -71,6 +71,7 @@ class DistributedDataset(Iterable[Any]):
 
     @functools.cached_property
     def _all_lengths(self) -> list[int | None]:
+        assert self._lengths
         return self._replicas.hosts.collect(self._lengths, "asks for the length of a dataset")
 
     def _own_length(self) -> int | None:

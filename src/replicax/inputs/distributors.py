@@ -14,6 +14,7 @@ from jax.tree_util import PyTreeDef
 
 from replicax.core import arrays
 from replicax.core.context import warn
+from replicax.core.hosts import Ticket
 from replicax.core.mesh import ReplicaMesh
 from replicax.inputs import descriptions
 from replicax.inputs.batches import HostBatch, LeafTypes, structure_error
@@ -31,7 +32,7 @@ class InputStep:
         self.batches: Sequence[HostBatch | None] = ()
         self.layout: StepLayout | None = None
         self.error: BaseException | None = None
-        self.ticket: Any = None  # Set while the other hosts' answers are still to be collected.
+        self.ticket: Ticket | None = None  # Set until the other hosts have answered.
         self.value: Any = None  # The input on the devices, if it is there already.
         self.is_last = False
 
@@ -86,6 +87,7 @@ class BatchDistributor:
 
     def agree_with_hosts(self, step: InputStep) -> None:
         """On the user's thread: replaces the guessed layout by the one all hosts agree on."""
+        assert step.ticket is not None
         answers = self._hosts.collect(step.ticket, "waits for the next batch of a dataset")
         step.ticket, guess = None, step.layout
         try:
@@ -175,7 +177,7 @@ class ReplicaBatchDistributor(BatchDistributor):
         for batch in found:
             if batch.tree != self._tree:
                 raise structure_error("One replica's batch", batch.tree, "another's", self._tree)
-        own = tuple([batch and batch.types for batch in batches])
+        own = tuple([batch.types if batch else None for batch in batches])
         if (layout := self._layouts.get(own)) is None:
             known = dict(zip(self._replicas.local_devices, own))
             guess = [known.get(i, found[0].types) for i in range(self._replicas.size)]
