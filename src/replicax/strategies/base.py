@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
 from replicax.collectives import combining
 from replicax.collectives.group import Group
 from replicax.core import arrays
-from replicax.core.context import ContextFields, current, entered_for_tracing
+from replicax.core.context import ContextFields, StrategyInScope, current, entered_for_tracing
 from replicax.core.enums import ReduceOp
 from replicax.core.mesh import AxisName, ReplicaMesh
 from replicax.core.trees import describe_tree
@@ -27,7 +27,10 @@ from replicax.tracing.program import Program
 from replicax.tracing.step import build_step
 from replicax.variables.buffers import BufferStorage
 from replicax.variables.owner import VariableOwner
-from replicax.variables.partitioners import require_partitioner
+from replicax.variables.partitioners import Partitioner, require_partitioner
+
+if TYPE_CHECKING:
+    from replicax.cluster.resolvers import ClusterResolver
 
 _reduce_op = functools.cache(ReduceOp)
 
@@ -37,7 +40,7 @@ class Scope:
 
     def __init__(self, strategy: "Strategy") -> None:
         self._strategy = strategy
-        self._found: list[tuple[Any, bool]] = []
+        self._found: list[tuple[StrategyInScope | None, bool]] = []
 
     def __enter__(self) -> "Strategy":
         self._strategy._require_cross_replica("scope")
@@ -59,8 +62,8 @@ class Strategy(VariableOwner):
         self,
         replicas: ReplicaMesh | None = None,
         *,
-        variable_partitioner: Any = None,
-        cluster_resolver: Any = None,
+        variable_partitioner: Partitioner | None = None,
+        cluster_resolver: "ClusterResolver | None" = None,
     ) -> None:
         if type(self) is Strategy and not isinstance(replicas, ReplicaMesh):
             raise TypeError(
@@ -89,7 +92,7 @@ class Strategy(VariableOwner):
         return self._group.axis_name
 
     @property
-    def cluster_resolver(self) -> Any:
+    def cluster_resolver(self) -> "ClusterResolver | None":
         """What describes the cluster; None on one host."""
         return self._cluster_resolver
 
@@ -135,7 +138,7 @@ class Strategy(VariableOwner):
             )
 
     def scope(self) -> Scope:
-        """A `with` block in which new Variables, Optimizers and KeyStreams belong to this."""
+        """Returns a context in which new Variables, Optimizers and KeyStreams use this strategy."""
         return Scope(self)
 
     def run(
@@ -143,14 +146,20 @@ class Strategy(VariableOwner):
         fn: Callable[..., Any],
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
-        options: Any = None,
+        options: object = None,
     ) -> Any:
         """Runs `fn` on every replica, as one compiled program. On several hosts, all must call it.
 
-        A `PerReplica` argument gives each replica its own part; any other goes whole to all.
-        Arrays, ints and floats are traced; other hashable arguments are static. As under
-        `jax.jit`, the Python code runs once for each set of shapes. Arrays in the result become
-        `PerReplica`s, or stay plain if there is one replica. It does not wait for the devices.
+        Args:
+            fn: The step. As under `jax.jit`, its Python code runs once for each set of shapes.
+            args: A `PerReplica` gives each replica its own value, and anything else goes whole to
+                all. Arrays, ints and floats are traced; other hashable arguments are static.
+            kwargs: Keyword arguments, treated likewise.
+            options: TensorFlow's `RunOptions`. They are accepted and change nothing.
+
+        Returns:
+            What `fn` returns, with each array as a `PerReplica`, or plain if there is one replica.
+            The call does not wait for the devices.
 
         >>> strategy = rx.MirroredStrategy(jax.devices()[:2])
         >>> x = strategy.distribute_values_from_function(lambda c: c.replica_id_in_sync_group + 1)
@@ -168,10 +177,15 @@ class Strategy(VariableOwner):
         return self._program(fn, arguments)(arguments.arrays)
 
     def run_steps(self, fn: Callable[[Any], Any], iterator: Iterator[Any], steps: int) -> Any:
-        """Runs `fn(next(iterator))` up to `steps` times, in a loop inside one compiled program.
+        """Runs `fn(next(iterator))` several times, in a loop inside one compiled program.
 
-        Each replica's results are stacked on a new first axis, which is shorter than `steps` if
-        the data ends early. With no batch left it raises `StopIteration`, as `next` does.
+        Args:
+            fn: The step, which takes one batch.
+            iterator: Gives the batches. If it has none left, `StopIteration` is raised.
+            steps: The number of steps, unless the data ends first.
+
+        Returns:
+            Each replica's results, stacked on a new first axis.
 
         >>> strategy = rx.MirroredStrategy(jax.devices()[:2])
         >>> batches = iter(strategy.distribute_dataset([np.arange(4), np.arange(4), np.arange(3)]))
@@ -179,7 +193,7 @@ class Strategy(VariableOwner):
         [6, 6, 3]
         """
         self._require_cross_replica("run_steps")
-        return run_steps(self, fn, iterator, steps)
+        return run_steps(fn, iterator, steps, self._program, self._loops)
 
     def _program(self, fn: Callable[..., Any], arguments: Arguments) -> Program:
         return self._programs.program(fn, arguments, self._build_program)
@@ -196,16 +210,20 @@ class Strategy(VariableOwner):
             "update_device": None,
         }
 
-    def _run_in_merge_call(self, fn: Any, args: Sequence[Any], kwargs: Any) -> Any:
+    def _run_in_merge_call(
+        self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any] | None
+    ) -> Any:
         args, kwargs = merge_values.to_replica((args, kwargs or {}))
         with entered_for_tracing(**self._step_context()):
             return merge_values.to_cross_replica(fn(*args, **kwargs), self._group)
 
     def reduce(self, reduce_op: ReduceOp | str, value: Any, axis: int | None = None) -> Any:
-        """Combines the replicas' values into one array, for each leaf of `value`.
+        """Returns the replicas' values combined into one. On several hosts, all must call it.
 
-        With an `axis` it also reduces along that, and MEAN weighs replicas by their rows. On
-        several hosts all must call it, and each gets the whole result.
+        Args:
+            reduce_op: "sum", "mean", "min", "max" or "prod".
+            value: A `PerReplica`, or a pytree of them.
+            axis: An axis to reduce along as well. The mean then weighs replicas by their rows.
 
         >>> strategy = rx.MirroredStrategy(jax.devices()[:2])
         >>> (rows,) = strategy.distribute_dataset([np.array([1.0, 2.0, 6.0])])
@@ -222,26 +240,36 @@ class Strategy(VariableOwner):
         return results.reduce(self, op, value, axis)
 
     def gather(self, value: Any, axis: int) -> Any:
-        """Concatenates the replicas' values along `axis`, on which their lengths may differ.
+        """Returns the replicas' values concatenated. On several hosts, all must call it.
 
-        On several hosts all must call it, and each gets the whole result.
+        Args:
+            value: A `PerReplica`, or a pytree of them.
+            axis: The axis to concatenate along. The replicas' lengths may differ on it.
         """
         self._require_cross_replica("gather")
         return results.gather(self, value, axis)
 
     def local_results(self, value: Any) -> tuple[Any, ...]:
-        """`value` as each replica of this process holds it. A plain value gives a 1-tuple."""
+        """Returns `value` as each replica of this process holds it.
+
+        Args:
+            value: A distributed value, a Variable or a pytree of them. A plain one gives a 1-tuple.
+        """
         return results.local_results(value)
 
     def distribute_values_from_function(self, value_fn: Callable[[ValueContext], Any]) -> Any:
-        """Gives each replica what `value_fn` returns for it. Their shapes may differ."""
+        """Returns what `value_fn` gives for each replica, with each array as a `PerReplica`.
+
+        Args:
+            value_fn: Called with the `ValueContext` of each local replica. The shapes may differ.
+        """
         self._require_cross_replica("distribute_values_from_function")
         replicas = self._replicas
         values = [value_fn(ValueContext(i, replicas.size)) for i in replicas.local_devices]
         # An empty list is an array of no rows if another replica has numbers there.
         has_peers = replicas.hosts.count > 1
 
-        def is_array(node: Any) -> bool:
+        def is_array(node: object) -> bool:
             return arrays.is_number_list(node) or (has_peers and type(node) is list and not node)
 
         flat = (jax.tree.flatten_with_path(value, is_array) for value in values)
@@ -274,11 +302,14 @@ class Strategy(VariableOwner):
         *,
         drop_remainder: bool = False,
     ) -> DistributedDataset:
-        """Splits each batch of any iterable of pytrees over the replicas, by rows.
+        """Returns a dataset that splits each batch over the replicas, by rows.
 
-        Rows are dealt in order and as evenly as possible, and none is lost or repeated.
-        `drop_remainder` leaves out batches that are shorter than the first. On several hosts, all
-        must read the same batches.
+        Rows are split in order and as evenly as possible, and none is lost or repeated.
+
+        Args:
+            dataset: Any iterable of pytrees of arrays. All hosts must read the same batches.
+            options: How batches are read ahead and placed.
+            drop_remainder: Leaves out batches that are shorter than the first.
 
         >>> strategy = rx.MirroredStrategy(jax.devices()[:3])
         >>> (batch,) = strategy.distribute_dataset([np.arange(4)])
@@ -293,9 +324,13 @@ class Strategy(VariableOwner):
         dataset_fn: Callable[[InputContext], Iterable[Any]],
         options: InputOptions | None = None,
     ) -> DistributedDataset:
-        """Deals the batches of `dataset_fn(input_context)` to this host's replicas, unsplit.
+        """Returns a dataset that gives each of this host's replicas a whole batch in turn.
 
         Replicas and hosts that run out take part with no rows until all have finished.
+
+        Args:
+            dataset_fn: Makes this host's iterable of batches from an `InputContext`.
+            options: How batches are read ahead and placed.
 
         >>> strategy = rx.MirroredStrategy(jax.devices()[:2])
         >>> dataset = strategy.distribute_datasets_from_function(lambda _: [np.ones(3)] * 3)

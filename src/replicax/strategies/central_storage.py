@@ -12,9 +12,11 @@ from replicax.strategies.base import Strategy
 class CentralStorageStrategy(Strategy):
     """Synchronous training with one copy of each Variable, on `parameter_device`.
 
-    Each step copies the Variables that it uses to the compute devices, and its writes back. By
-    default those are all local devices, and the parameter device is the CPU, or the compute
-    device if there is only one.
+    Each step copies the Variables that it uses to the compute devices, and its writes back.
+
+    Args:
+        compute_devices: One for each replica. By default all local devices.
+        parameter_device: By default the CPU, or the compute device if there is only one.
 
     >>> strategy = rx.CentralStorageStrategy(["CPU:0", "CPU:1"], "CPU:2")
     >>> with strategy.scope():

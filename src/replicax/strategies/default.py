@@ -32,7 +32,7 @@ class DefaultStrategy(Strategy):
         fn: Callable[..., Any],
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
-        options: Any = None,
+        options: object = None,
     ) -> Any:
         if current.replica is None or current.strategy is not None:
             return super().run(fn, args, kwargs)

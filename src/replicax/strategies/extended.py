@@ -57,11 +57,15 @@ class StrategyExtended:
         return self._strategy._is_chief
 
     def reduce_to(
-        self, reduce_op: ReduceOp | str, value: Any, destinations: Any, options: Any = None
+        self, reduce_op: ReduceOp | str, value: Any, destinations: Any, options: object = None
     ) -> Any:
-        """Reduces `value` and puts a copy on each device of `destinations`.
+        """Returns the reduced value as a `Mirrored` on the devices of `destinations`.
 
-        That is a Variable, a distributed value, an array or devices. It is not written.
+        Args:
+            reduce_op: "sum", "mean", "min", "max" or "prod".
+            value: A `PerReplica`, or a pytree of them.
+            destinations: A Variable, a distributed value, an array or devices. It is not written.
+            options: TensorFlow's communication options, which change nothing.
         """
         self._strategy._require_cross_replica("reduce_to")
         devices = self._devices_of(destinations)
@@ -71,16 +75,27 @@ class StrategyExtended:
         self,
         reduce_op: ReduceOp | str,
         value_destination_pairs: Iterable[tuple[Any, Any]],
-        options: Any = None,
+        options: object = None,
     ) -> list[Any]:
-        """`reduce_to` for each pair, in one program."""
+        """Returns `reduce_to` of each pair, computed in one program.
+
+        Args:
+            reduce_op: "sum", "mean", "min", "max" or "prod".
+            value_destination_pairs: Each value with its destinations.
+            options: TensorFlow's communication options, which change nothing.
+        """
         self._strategy._require_cross_replica("batch_reduce_to")
         pairs = [(value, self._devices_of(to)) for value, to in value_destination_pairs]
         reduced = self._strategy.reduce(reduce_op, [value for value, _ in pairs], axis=None)
         return [self._copies(total, devices) for total, (_, devices) in zip(reduced, pairs)]
 
     def broadcast_to(self, tensor: Any, destinations: Any) -> Any:
-        """Puts a copy of `tensor` on each device of `destinations`."""
+        """Returns `tensor` as a `Mirrored` on the devices of `destinations`.
+
+        Args:
+            tensor: An array or a pytree of arrays.
+            destinations: A Variable, a distributed value, an array or devices. It is not written.
+        """
         self._strategy._require_cross_replica("broadcast_to")
         return self._copies(tensor, self._devices_of(destinations))
 
@@ -123,7 +138,15 @@ class StrategyExtended:
         kwargs: dict[str, Any] | None = None,
         group: bool = True,
     ) -> Any:
-        """Applies `fn(var, *args, **kwargs)` to every copy of `var`, with no aggregation."""
+        """Returns `fn(var, *args, **kwargs)`, applied to every copy of `var`.
+
+        Args:
+            var: The Variable to write.
+            fn: Writes to it, with no aggregation.
+            args: Its further arguments, which must be the same on all replicas.
+            kwargs: Its keyword arguments.
+            group: With False, the result is a list with an entry for each local replica.
+        """
         self._strategy._require_cross_replica("update")
         require_argument_list(args)
         if not isinstance(var, Variable):
@@ -135,7 +158,13 @@ class StrategyExtended:
             result = self._update_once(self._devices_of(var)[0], fn, (var, *args), kwargs)
         return result if group else list(results.local_results(result))
 
-    def _update_once(self, device: Device, fn: Any, args: Sequence[Any], kwargs: Any) -> Any:
+    def _update_once(
+        self,
+        device: Device,
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any] | None,
+    ) -> Any:
         def as_one(leaf: Any) -> Any:
             if type(leaf) is PerReplica:
                 raise ValueError(
@@ -151,7 +180,11 @@ class StrategyExtended:
             return fn(*args, **kwargs)
 
     def read_var(self, v: Variable) -> Any:
-        """The Variable's value; of a sync-on-read one, the aggregate."""
+        """Returns a Variable's value.
+
+        Args:
+            v: The Variable. A sync-on-read one gives its aggregate.
+        """
         self._strategy._require_cross_replica("read_var")
         return v.value
 
@@ -161,13 +194,23 @@ class StrategyExtended:
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        """The same as `Strategy.run`."""
+        """Returns `strategy.run(fn, args, kwargs)`.
+
+        Args:
+            fn: The step.
+            args: Its positional arguments.
+            kwargs: Its keyword arguments.
+        """
         return self._strategy.run(fn, args, kwargs)
 
     def colocate_vars_with(
         self, colocate_with_variable: Variable
     ) -> contextlib.AbstractContextManager[None]:
-        """A `with` block in which new Variables go where this one is. It needs the scope."""
+        """Returns a context in which new Variables go where the given one is.
+
+        Args:
+            colocate_with_variable: A Variable of this strategy, whose scope must be entered.
+        """
         if current.strategy is not self._strategy._as_current:
             raise RuntimeError("`colocate_vars_with` must be called inside `strategy.scope()`.")
         if not self.variable_created_in_scope(colocate_with_variable):
@@ -178,18 +221,28 @@ class StrategyExtended:
         return entered(colocated_with=colocate_with_variable._storage)
 
     def value_container(self, value: Any) -> Any:
-        """The Variable that `local_results` took this copy from. Any other value is returned."""
+        """Returns the Variable that `value` was taken from.
+
+        Args:
+            value: A copy that `local_results` gave. Anything else is returned as it is.
+        """
         return results.container_of(value)
 
-    def variable_created_in_scope(self, v: Any) -> bool:
-        """Whether `v` was made in this strategy's scope."""
+    def variable_created_in_scope(self, v: object) -> bool:
+        """Returns whether `v` was made in this strategy's scope.
+
+        Args:
+            v: A Variable.
+        """
         return isinstance(v, Variable) and v._strategy is self._strategy._as_current
 
 
 _THE_VARIABLE = object()
 
 
-def _update_own_copy(fn: Any, var: Variable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _update_own_copy(
+    fn: Callable[..., Any], var: Variable, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
     assert current.replica is not None
     with entered(replica=None, merging=True, update_device=current.replica.devices[0]):
         result = fn(var, *args, **kwargs)

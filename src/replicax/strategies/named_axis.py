@@ -42,6 +42,12 @@ def replica_context(axis_name: AxisName) -> Iterator[ReplicaContext]:
 
     `collective_ops` and the loss helpers then work too. `shard_map` needs `check_vma=False`.
 
+    Args:
+        axis_name: The mapped axis, or a tuple of them.
+
+    Returns:
+        A context manager that gives the `ReplicaContext`.
+
     >>> def share_of_total(x):
     ...     with rx.replica_context("i") as ctx:
     ...         return x / ctx.all_reduce("sum", x)

@@ -6,7 +6,10 @@ from replicax.strategies.base import Strategy
 
 
 class OneDeviceStrategy(Strategy):
-    """One replica, with its Variables and inputs, on `device`.
+    """One replica on one device.
+
+    Args:
+        device: Where the steps run, and the Variables and inputs lie.
 
     >>> rx.OneDeviceStrategy("CPU:1").run(lambda: jnp.ones(2)).devices()
     {CpuDevice(id=1)}

@@ -93,7 +93,7 @@ class ReplicaContext:
         return self._group.axis_name
 
     @property
-    def replica_id_in_sync_group(self) -> Any:
+    def replica_id_in_sync_group(self) -> jax.Array | int:
         """This replica's number: a traced int32, since all replicas share one trace."""
         self._require_current()
         return 0 if self._is_default else self._group.rank()
@@ -170,7 +170,7 @@ class ReplicaContext:
         return self._map("broadcast", lambda x: ops.broadcast(x, self._group, source), value)
 
     def reduce_scatter(self, reduce_op: ReduceOp | str, value: Any, axis: int = 0) -> Any:
-        """Returns, on replica i, shard i of what `all_reduce` would give.
+        """Returns shard i of what `all_reduce` would give, on replica i.
 
         Args:
             reduce_op: As for `all_reduce`.
@@ -260,7 +260,7 @@ class ReplicaContext:
         return f"ReplicaContext({self._group.size} replicas on axis {self.axis_name!r})"
 
 
-def checked_source(source: Any, size: int) -> int:
+def checked_source(source: int, size: int) -> int:
     if isinstance(source, jax.core.Tracer):
         raise TypeError(
             "`source` must be a Python int, but is traced. Numbers in `args` are traced, so close "
@@ -273,7 +273,7 @@ def checked_source(source: Any, size: int) -> int:
     return int(source)
 
 
-def require_argument_list(args: Any) -> None:
+def require_argument_list(args: object) -> None:
     if not isinstance(args, (tuple, list)):
         raise ValueError(
             f"`args` must be a tuple or list, but is a {type(args).__name__}. For one argument, "

@@ -15,12 +15,19 @@ from replicax.core.values import PerReplica, ReplicaSpec
 from replicax.inputs import stacks
 from replicax.inputs.stacks import SameShapeSteps, step_axis
 from replicax.tracing.arguments import Arguments
-from replicax.tracing.cache import function_name
+from replicax.tracing.cache import ProgramCache, function_name
 from replicax.tracing.function import build_function
 from replicax.tracing.program import Program
 
 
-def run_steps(strategy: Any, fn: Callable[[Any], Any], iterator: Iterator[Any], steps: int) -> Any:
+def run_steps(
+    fn: Callable[[Any], Any],
+    iterator: Iterator[Any],
+    steps: int,
+    step_program: Callable[[Callable[..., Any], Arguments], Program],
+    loops: ProgramCache,
+) -> Any:
+    """Runs one loop, cached in `loops`, for each group of steps with the same shapes."""
     steps = require_count("steps", steps, 1)
     if not isinstance(iterator, Iterator):
         raise TypeError(
@@ -29,12 +36,12 @@ def run_steps(strategy: Any, fn: Callable[[Any], Any], iterator: Iterator[Any], 
         )
     groups, raise_error = stacks.take(iterator, steps)
     # All are traced before any runs, so that a step that cannot be traced changes nothing.
-    programs = [strategy._program(fn, group.example) for group in groups]
+    programs = [step_program(fn, group.example) for group in groups]
     for program in programs[1:]:
         _require_same_results(programs[0], program)
     parts = []
     for program, group in zip(programs, groups):
-        parts.append(_run_group(strategy, fn, program, group))
+        parts.append(_run_group(loops, fn, program, group))
         group.done()
     if raise_error:
         raise_error()
@@ -47,15 +54,17 @@ def run_steps(strategy: Any, fn: Callable[[Any], Any], iterator: Iterator[Any], 
     return first.results.build(list(map(_wrap, joined, first.result_kinds)))
 
 
-def _run_group(strategy: Any, fn: Any, step: Program, group: SameShapeSteps) -> list[Any]:
+def _run_group(
+    loops: ProgramCache, fn: Callable[[Any], Any], step: Program, group: SameShapeSteps
+) -> list[Any]:
     """Each array of the results, stacked. Entries past the last step are zeros."""
     kinds, length = group.example.array_kinds, group.length
     inputs = list(map(_wrap, group.stacked(), kinds))
     # The count is traced, so that data that ends early needs no program of its own.
     arguments = Arguments((inputs, np.int32(group.size)), None)
 
-    def loop(inputs: Sequence[Any], count: Any) -> list[Any]:
-        def one_step(i: Any, stacked: list[Any]) -> list[Any]:
+    def loop(inputs: Sequence[Any], count: jax.Array) -> list[Any]:
+        def one_step(i: jax.Array, stacked: list[jax.Array]) -> list[jax.Array]:
             batch = [
                 lax.dynamic_index_in_dim(_unwrap(x), i, step_axis(kind), keepdims=False)
                 for x, kind in zip(inputs, kinds)
@@ -68,11 +77,11 @@ def _run_group(strategy: Any, fn: Any, step: Program, group: SameShapeSteps) -> 
         empty = [_empty_stack(kind, length) for kind in step.result_kinds]
         return list(map(_wrap, lax.fori_loop(0, count, one_step, empty), step.result_kinds))
 
-    def build(*_: Any) -> Program:
+    def build(*_: object) -> Program:
         loop.__name__ = f"{function_name(fn)}_{length}_times"
         return build_function(loop, arguments)
 
-    return strategy._loops.program(fn, arguments, build, step, length)(arguments.arrays)
+    return loops.program(fn, arguments, build, step, length)(arguments.arrays)
 
 
 def _empty_stack(kind: Any, length: int) -> jax.Array:
@@ -82,7 +91,7 @@ def _empty_stack(kind: Any, length: int) -> jax.Array:
     return lax.with_sharding_constraint(jnp.zeros(shape, kind.dtype), kind.replicas.split)
 
 
-def _wrap(stack: Any, kind: Any) -> Any:
+def _wrap(stack: jax.Array, kind: object) -> jax.Array | PerReplica:
     """A stack of values of this kind, as a PerReplica if they are."""
     if not isinstance(kind, ReplicaSpec):
         return stack
@@ -90,7 +99,7 @@ def _wrap(stack: Any, kind: Any) -> Any:
     return ReplicaSpec.of(kind.replicas, shapes, kind.dtype).wrap(stack)
 
 
-def _unwrap(value: Any) -> Any:
+def _unwrap(value: jax.Array | PerReplica) -> jax.Array:
     return value._array if isinstance(value, PerReplica) else value
 
 

@@ -14,7 +14,8 @@ from replicax.variables.variable import Variable
 class KeyStream:
     """A source of random keys that differ between calls, steps and replicas.
 
-    `seed` is an int or a JAX key. The same seed on the same number of replicas repeats a run.
+    Args:
+        seed: An int or a JAX key. The same seed on the same number of replicas repeats a run.
 
     >>> strategy = rx.MirroredStrategy(jax.devices()[:4])
     >>> with strategy.scope():
@@ -29,7 +30,7 @@ class KeyStream:
         self._count = Variable(np.uint32(0), trainable=False, name="KeyStream")
 
     def next(self) -> jax.Array:
-        """A new key: inside a step, another on each replica; outside, the same on all hosts."""
+        """Returns a new key: in a step, another on each replica; outside, the same on all hosts."""
         count = self._count.value
         self._count.assign_add(np.uint32(1))
         stream = current.strategy._first_key_stream if current.strategy else 0
