@@ -37,13 +37,13 @@ from .training.losses import scale_regularization_loss as scale_regularization_l
 from .training.optimizer.optimizer import Optimizer as Optimizer
 from .variables.embedding import IndexedSlices as IndexedSlices
 from .variables.embedding import embedding_lookup as embedding_lookup
-from .variables.layout import sharding_for as sharding_for
 from .variables.partitioners import FixedShardsPartitioner as FixedShardsPartitioner
 from .variables.partitioners import FullyShardedPartitioner as FullyShardedPartitioner
 from .variables.partitioners import MaxSizePartitioner as MaxSizePartitioner
 from .variables.partitioners import MinSizePartitioner as MinSizePartitioner
 from .variables.partitioners import Partitioner as Partitioner
 from .variables.partitioners import fixed_size_partitioner as fixed_size_partitioner
+from .variables.placement import sharding_for as sharding_for
 from .variables.scopes import get_variable as get_variable
 from .variables.scopes import variable_scope as variable_scope
 from .variables.shard import unshard as unshard

@@ -14,11 +14,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from replicax.collectives import between_hosts, ops
+from replicax.collectives import ops
 from replicax.collectives.group import Group
 from replicax.core import arrays, jax_compat, trees
 from replicax.core.context import current
 from replicax.core.enums import ReduceOp
+from replicax.cross_replica import between_hosts
 from replicax.multihost import startup
 from replicax.strategies import replica_context
 from replicax.strategies.context import require_replica_context

@@ -1,4 +1,5 @@
 import contextlib
+import re
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +8,17 @@ import optax
 import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from tools import assert_close, mlp_batches, mlp_params, replica_id, row_losses, train, train_plain
+from tools import (
+    assert_close,
+    lowered,
+    mlp_batches,
+    mlp_params,
+    replica_id,
+    row_losses,
+    train,
+    train_plain,
+    variable,
+)
 
 import replicax as rx
 
@@ -62,6 +73,81 @@ def test_a_tuple_of_axes_counts_replicas_in_its_own_order():
     params, batches = mlp_params(SIZES), mlp_batches([8, 5], SIZES)
     w, _ = train(strategy, CLIPPED, params, batches, shard_state=True)
     assert_close(w.numpy(), train_plain(CLIPPED, params, batches))
+
+
+ONES = np.ones((8, 8), "f4")
+INITIAL_VALUES = {
+    "array": lambda to: jax.device_put(ONES, to),
+    "device_put": lambda to: lambda: jax.device_put(jnp.ones((8, 8)), to),
+    "constraint": lambda to: lambda: jax.lax.with_sharding_constraint(jnp.ones((8, 8)), to),
+    "inner jit": lambda to: lambda: jax.jit(lambda: jnp.ones((8, 8)), out_shardings=to)(),
+    "then computed on": lambda to: lambda: jnp.exp(jax.device_put(jnp.zeros((8, 8)), to)),
+    "closed over": lambda to: lambda x=jax.device_put(ONES, to): x * 1,  # noqa: B008
+}
+
+
+@pytest.mark.parametrize("spec", [P(None, "model"), P("data", "model")], ids=["model", "both"])
+@pytest.mark.parametrize("kind", INITIAL_VALUES)
+def test_an_initial_value_keeps_its_sharding(kind, spec):
+    sharding = NamedSharding(grid(), spec)
+    strategy = rx.MirroredStrategy(mesh=grid(), axis_name="data")
+    w = variable(strategy, INITIAL_VALUES[kind](sharding))
+    assert w.value.sharding.is_equivalent_to(sharding, 2)
+    np.testing.assert_array_equal(w.numpy(), ONES)
+
+
+@pytest.mark.parametrize("explicit", [False, True], ids=["automatic", "explicit"])
+def test_an_nnx_annotation_is_kept(explicit):
+    from flax import nnx
+
+    def init():
+        annotated = nnx.with_partitioning(nnx.initializers.ones, ("data", "model"))
+        return nnx.state(nnx.Linear(8, 8, kernel_init=annotated, rngs=nnx.Rngs(0)))
+
+    with jax.set_mesh(mesh := grid(explicit)):
+        w = variable(rx.MirroredStrategy(mesh=mesh, axis_name="data"), init)
+    assert [x.addressable_shards[0].data.shape for x in jax.tree.leaves(w.value)] == [(8,), (4, 2)]
+
+
+@pytest.mark.parametrize(
+    ("partitioner", "shard_shape"),
+    [(rx.FullyShardedPartitioner(), (8, 1)), (rx.FixedShardsPartitioner(1), (8, 2))],
+)
+def test_only_a_partitioner_with_its_own_counts_overrides_the_value(partitioner, shard_shape):
+    value = jax.device_put(ONES, NamedSharding(grid(), P(None, ("data", "model"))))
+    w = variable(rx.MirroredStrategy(mesh=grid(), axis_name="data"), value, partitioner=partitioner)
+    assert w.sharding.shard_shape((8, 8)) == shard_shape
+
+
+def test_arrays_that_the_model_axis_leaves_whole_share_a_pack_and_a_bucket():
+    sizes = (6, 8, 4, 5, 4, 5, 3)
+    params, batches = mlp_params(sizes), mlp_batches([8, 5], sizes)
+    first = jax.device_put(params[0]["w"], NamedSharding(grid(), P(None, "model")))
+    strategy = rx.MirroredStrategy(mesh=grid(), axis_name="data")
+    w, optimizer = train(strategy, CLIPPED, [{**params[0], "w": first}, *params[1:]], batches)
+    assert len(w._storage.buffers) == len(optimizer.state._storage.buffers) == 2
+    text = lowered(strategy, lambda: optimizer.apply_gradients(w.value))
+    assert len(re.findall("stablehlo.all_reduce", text)) == 2
+    assert w.value[0]["w"].addressable_shards[0].data.shape == (6, 2)
+    assert_close(w.numpy(), train_plain(CLIPPED, params, batches))
+
+
+def test_the_advice_for_a_collective_on_the_model_axis_works():
+    strategy = rx.MirroredStrategy(mesh=grid(), axis_name="data")
+    with pytest.raises(RuntimeError, match=r"jax\.shard_map\(fn, axis_names="):
+        strategy.run(lambda: rx.replica_context("model").__enter__())
+
+    def step(x):
+        def total(shard):
+            return jax.lax.psum(shard.sum(axis=1), "model")
+
+        return jax.shard_map(total, axis_names={"model"}, in_specs=P(None, "model"), out_specs=P())(
+            x
+        )
+
+    rows = np.arange(40.0).reshape(5, 8)
+    (batch,) = strategy.distribute_dataset([rows])
+    assert_close(strategy.gather(strategy.run(step, args=(batch,)), 0), rows.sum(axis=1))
 
 
 def test_bad_meshes():

@@ -111,8 +111,8 @@ def test_bad_partitioners_and_misused_shards():
     strategy = mirrored(2)
     with pytest.raises(ValueError, match="out of range"):
         variable(strategy, TABLE, partitioner=rx.fixed_size_partitioner(2, axis=2))
-    with pytest.raises(ValueError, match="only one axis"):
-        variable(strategy, TABLE, partitioner=lambda shape, dtype: [2, 2])
+    with pytest.raises(ValueError, match="one shard count"):
+        variable(strategy, TABLE, partitioner=lambda shape, dtype: [2])
     v = variable(strategy, TABLE, partitioner=rx.FixedShardsPartitioner(2))
     with pytest.raises(TypeError, match="whole arrays"):
         strategy.run(lambda: v.assign(v.local))

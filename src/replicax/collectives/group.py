@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from replicax.core.mesh import AxisName, ReplicaMesh
+from replicax.core.mesh import AxisName, MeshAxis, ReplicaMesh
 from replicax.jaxprs import markers
 
 
@@ -26,9 +26,10 @@ class Group:
         """All replicas, or each run of `size` consecutive ones."""
         return cls(replicas.axis_name, replicas.size, size or replicas.size)
 
-    def across(self) -> "Group":
-        """The replicas that have the same rank in their own groups."""
-        return Group(self.axis_name, self.total, self.total // self.size, self.size)
+    @classmethod
+    def along(cls, replicas: ReplicaMesh, axis: MeshAxis) -> "Group":
+        """The replicas that differ only in their position on a sub-axis."""
+        return cls(replicas.axis_name, replicas.size, axis.size, axis.stride)
 
     @property
     def members(self) -> list[list[int]] | None:
@@ -45,13 +46,9 @@ class Group:
         index = lax.axis_index(self.axis_name)
         return index if self.size == self.total else index // self.stride % self.size
 
-    def call(self, collective: Callable[..., Any], x: Any, **options: Any) -> jax.Array:
+    def call(self, collective: Callable[..., jax.Array], x: jax.Array, **options: Any) -> jax.Array:
         """Applies a `lax` collective within the group."""
         if not isinstance(x, jax.core.Tracer):
             # JAX would fold a constant as if every replica held the same one.
             (x,) = markers.mark([x], markers.Note.TRACED)
         return collective(x, self.axis_name, axis_index_groups=self.members, **options)
-
-    def agreed(self, x: jax.Array) -> jax.Array:
-        """Notes that all groups got the same result, since they hold copies of one array."""
-        return x if self.size == self.total else markers.mark([x], markers.Note.SAME)[0]

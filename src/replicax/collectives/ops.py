@@ -8,13 +8,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike, DTypeLike
 
 from replicax.collectives.group import Group
 from replicax.core import arrays
 from replicax.core.enums import ReduceOp
 
+_ALONG_AXIS: dict[ReduceOp, Callable[..., jax.Array]] = {
+    ReduceOp.SUM: jnp.sum,
+    ReduceOp.PROD: jnp.prod,
+    ReduceOp.MIN: jnp.min,
+    ReduceOp.MAX: jnp.max,
+}
 
-def all_reduce(op: ReduceOp, x: Any, group: Group) -> jax.Array:
+
+def all_reduce(op: ReduceOp, x: ArrayLike, group: Group) -> jax.Array:
     """Combines the group's values. Sums of bools count; means of integers are floats."""
     x = jnp.asarray(x)
     if arrays.is_key(x.dtype):
@@ -36,19 +44,58 @@ def all_reduce(op: ReduceOp, x: Any, group: Group) -> jax.Array:
     return group.call(extreme, x.astype(jnp.uint8) if x.dtype == bool else x).astype(x.dtype)
 
 
-def mean_dtype(dtype: Any) -> Any:
+def neutral_element(op: ReduceOp, dtype: DTypeLike) -> jax.Array:
+    """The value that leaves a reduction unchanged."""
+    value: Any = op in (ReduceOp.PROD, ReduceOp.MIN)
+    if op in (ReduceOp.MIN, ReduceOp.MAX) and dtype != jnp.bool_:
+        if arrays.is_inexact(dtype):
+            value = jnp.inf if op is ReduceOp.MIN else -jnp.inf
+        else:
+            value = jnp.iinfo(dtype).max if op is ReduceOp.MIN else jnp.iinfo(dtype).min
+    return jnp.asarray(value, dtype)
+
+
+def without_padding(op: ReduceOp, x: jax.Array, axis: int, length: ArrayLike) -> jax.Array:
+    """Makes the entries from `length` on along `axis` neutral for `op`."""
+    is_real = lax.broadcasted_iota(jnp.int32, x.shape, axis) < length
+    return jnp.where(is_real, x, neutral_element(op, x.dtype))
+
+
+def reduce_along(
+    op: ReduceOp, x: jax.Array, group: Group, axis: int | None, rows: jax.Array | None = None
+) -> jax.Array:
+    """Reduces across the group and along `axis`, on which `x` has `rows` real entries."""
+    if axis is None:
+        return all_reduce(op, x, group)
+    if rows is not None:
+        x = without_padding(op, x, axis, rows)
+    if op is ReduceOp.MEAN:
+        wide = accumulator_dtype(x.dtype)
+        total = all_reduce(ReduceOp.SUM, jnp.sum(x, axis, dtype=wide), group)
+        count = all_reduce(ReduceOp.SUM, x.shape[axis] if rows is None else rows, group)
+        return (total / count.astype(wide)).astype(mean_dtype(x.dtype))
+    start = {"initial": neutral_element(op, x.dtype)} if x.shape[axis] == 0 else {}
+    return all_reduce(op, _ALONG_AXIS[op](x, axis, **start), group)
+
+
+def mean_dtype(dtype: DTypeLike) -> DTypeLike:
     return dtype if arrays.is_inexact(dtype) else jnp.result_type(float)
 
 
-def accumulator_dtype(dtype: Any) -> Any:
+def accumulator_dtype(dtype: DTypeLike) -> DTypeLike:
     """A float type in which many values of `dtype` add up without overflow."""
     return mean_dtype(dtype) if jnp.dtype(mean_dtype(dtype)).itemsize >= 4 else jnp.float32
 
 
+def has_automatic_axes() -> bool:
+    """Whether the code being traced leaves some mesh axes to the compiler."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return len(mesh.manual_axes) < len(mesh.axis_names)
+
+
 def narrow_sums_abort() -> bool:
     """XLA's CPU compiler aborts on a bfloat16 sum when some mesh axes are left to it."""
-    mesh = jax.sharding.get_abstract_mesh()
-    return len(mesh.manual_axes) < len(mesh.axis_names) and jax.default_backend() == "cpu"
+    return has_automatic_axes() and jax.default_backend() == "cpu"
 
 
 def _summed(
@@ -85,7 +132,7 @@ def _on_key_data(fn: Callable[[jax.Array], jax.Array], key: jax.Array) -> jax.Ar
 
 
 def all_gather(
-    x: Any, group: Group, axis: int = 0, lengths: Sequence[int] | None = None
+    x: ArrayLike, group: Group, axis: int = 0, lengths: Sequence[int] | None = None
 ) -> jax.Array:
     """Concatenates the group's values. `lengths` gives each one's, if they differ on `axis`."""
     x = jnp.asarray(x)
@@ -103,14 +150,14 @@ def all_gather(
     gathered = group.call(lax.all_gather, padded, axis=axis, tiled=True)
     if not lengths or min(lengths) == longest:
         return gathered
-    parts = [
+    shards = [
         lax.slice_in_dim(gathered, i * longest, i * longest + length, axis=axis)
         for i, length in enumerate(lengths)
     ]
-    return lax.concatenate(parts, axis)
+    return lax.concatenate(shards, axis)
 
 
-def broadcast(x: Any, group: Group, source: int = 0) -> jax.Array:
+def broadcast(x: ArrayLike, group: Group, source: int = 0) -> jax.Array:
     """The value of the group's replica `source`, bit for bit."""
     x = jnp.asarray(x)
     if group.size == 1:
@@ -140,8 +187,8 @@ def _broadcast_jvp(group: Group, source: int, primals: Any, tangents: Any) -> tu
     return _broadcast_bits(group, source, *primals), _sum_from(group, source, *tangents)
 
 
-def reduce_scatter(op: ReduceOp, x: Any, group: Group, axis: int = 0) -> jax.Array:
-    """This replica's equal part, along `axis`, of what `all_reduce` gives."""
+def reduce_scatter(op: ReduceOp, x: ArrayLike, group: Group, axis: int = 0) -> jax.Array:
+    """This replica's equal shard, along `axis`, of what `all_reduce` gives."""
     x = jnp.asarray(x)
     if op is ReduceOp.SUM and x.size:
         return _summed(lax.psum_scatter, x, group, scatter_dimension=axis, tiled=True)
@@ -152,8 +199,8 @@ def reduce_scatter(op: ReduceOp, x: Any, group: Group, axis: int = 0) -> jax.Arr
     return lax.dynamic_slice_in_dim(all_reduce(op, x, group), group.rank() * length, length, axis)
 
 
-def all_to_all(x: Any, group: Group, split_axis: int, concat_axis: int) -> jax.Array:
-    """Sends part i of `split_axis` to replica i, which concatenates what it gets."""
+def all_to_all(x: ArrayLike, group: Group, split_axis: int, concat_axis: int) -> jax.Array:
+    """Sends shard i of `split_axis` to replica i, which concatenates what it gets."""
     x = jnp.asarray(x)
     if group.size == 1:
         return x
@@ -162,7 +209,7 @@ def all_to_all(x: Any, group: Group, split_axis: int, concat_axis: int) -> jax.A
     return group.call(lax.all_to_all, x, split_axis=split_axis, concat_axis=concat_axis, tiled=True)
 
 
-def moments(x: Any, group: Group, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+def moments(x: ArrayLike, group: Group, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
     """Mean and variance over `axes` of all replicas' values, keeping those axes. 0 for no rows."""
     x = jnp.asarray(x)
     wide = x.astype(accumulator_dtype(x.dtype))

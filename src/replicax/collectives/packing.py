@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -64,14 +64,23 @@ def starts_of(shapes: Sequence[Shape]) -> list[int]:
     return [0, *itertools.accumulate(map(math.prod, shapes[:-1]))]
 
 
-def sum_all(values: Sequence[jax.Array], group: Group) -> list[jax.Array]:
-    """The all-reduced sum of each array."""
-    mesh = jax.sharding.get_abstract_mesh()
-    # Packing would gather arrays that the compiler keeps sharded over the mesh's other axes.
-    if group.size == 1 or len(mesh.manual_axes) < len(mesh.axis_names):
+def sum_all(
+    values: Sequence[jax.Array], group: Group, whole_on_devices: Container[int] = ()
+) -> list[jax.Array]:
+    """The all-reduced sum of each array.
+
+    A bucket would gather an array that the compiler shards over the mesh's other axes. On such a
+    mesh, only scalars and the arrays whose numbers are in `whole_on_devices` share buckets.
+    """
+    if group.size == 1:
         return [ops.all_reduce(ReduceOp.SUM, x, group) for x in values]
-    sums = list(values)
-    for bucket in buckets_of(enumerate(values)):
+    sums, has_other_axes = list(values), ops.has_automatic_axes()
+    shared = {
+        i: x
+        for i, x in enumerate(values)
+        if not has_other_axes or not x.ndim or i in whole_on_devices
+    }
+    for bucket in buckets_of(shared.items()) + [[i] for i in range(len(sums)) if i not in shared]:
         members = [values[i] for i in bucket]
         if len(members) == 1:
             results = [ops.all_reduce(ReduceOp.SUM, members[0], group)]

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -18,15 +19,20 @@ CANONICAL_DTYPES = frozenset(
 )
 
 
-def is_key(dtype: Any) -> bool:
+def is_key(dtype: DTypeLike) -> bool:
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
-def is_inexact(dtype: Any) -> bool:
+def is_inexact(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact)
 
 
-def is_number_list(value: Any) -> bool:
+def as_dtype(dtype: Any) -> np.dtype:
+    """A dtype object. Those of random keys and of other libraries stay as they are."""
+    return dtype if hasattr(dtype, "name") else jnp.dtype(dtype)
+
+
+def is_number_list(value: object) -> bool:
     """True for a nested list of Python numbers, which counts as one array."""
     return (
         type(value) is list
@@ -107,19 +113,19 @@ def bounding_shape(shapes: Sequence[Sequence[int]]) -> Shape:
     return tuple(max(lengths) for lengths in zip(*shapes))
 
 
-def balanced_sizes(total: int, parts: int) -> list[int]:
-    """Splits `total` as evenly as possible, larger parts first: 5 in 4 is 2, 1, 1, 1."""
-    size, extra = divmod(total, parts)
-    return [size + (i < extra) for i in range(parts)]
+def balanced_sizes(total: int, count: int) -> list[int]:
+    """Splits `total` as evenly as possible, larger sizes first: 5 in 4 is 2, 1, 1, 1."""
+    size, extra = divmod(total, count)
+    return [size + (i < extra) for i in range(count)]
 
 
-def checked_int(axis: Any, caller: str) -> int:
+def checked_int(axis: object, caller: str) -> int:
     if isinstance(axis, bool) or not isinstance(axis, (int, np.integer)):
         raise TypeError(f"`{caller}` needs a Python int for `axis`, but got {axis!r}.")
     return int(axis)
 
 
-def checked_axis(axis: Any, shape: Sequence[int], caller: str) -> int:
+def checked_axis(axis: object, shape: Sequence[int], caller: str) -> int:
     """`axis` counted from the front, or an error that names `caller`."""
     axis = checked_int(axis, caller)
     if not -len(shape) <= axis < len(shape):
@@ -130,6 +136,6 @@ def checked_axis(axis: Any, shape: Sequence[int], caller: str) -> int:
     return axis % len(shape)
 
 
-def describe(shape: Sequence[int], dtype: Any) -> str:
+def describe(shape: Sequence[int], dtype: DTypeLike) -> str:
     """The short form that JAX prints, such as float32[4,3]."""
     return f"{getattr(dtype, 'name', dtype)}[{','.join(map(str, shape))}]"

@@ -1,9 +1,11 @@
 """Where a strategy's replicas are, and how arrays and functions get onto them."""
 
+import collections
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -17,6 +19,27 @@ from replicax.core.hosts import Hosts
 AxisName: TypeAlias = str | tuple[str, ...]
 
 DEFAULT_AXIS_NAME = "replica"
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+@dataclasses.dataclass(frozen=True)
+class MeshAxis:
+    """A mesh axis that is left to the compiler, or a sub-axis of the replicas, as in Shardy.
+
+    Along a sub-axis, replica `i` has the position `i // stride % size`.
+    """
+
+    name: AxisName
+    size: int
+    stride: int = 1
+    counts_replicas: bool = False
+
+
+def axis_names_in(entry: object) -> tuple[str, ...]:
+    """The names in one entry of a PartitionSpec."""
+    return (entry,) if isinstance(entry, str) else entry if isinstance(entry, tuple) else ()
 
 
 class ReplicaMesh:
@@ -43,7 +66,8 @@ class ReplicaMesh:
         self.platform: str = self.grid.flat[0].platform
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
         self.split = NamedSharding(self.mesh, PartitionSpec(axis_name))
-        self.cache: dict[Any, Any] = {}  # Whatever is worked out once for these replicas.
+        # One table for each function under `cached_per_mesh`, which knows its types.
+        self._results: dict[Hashable, dict[Hashable, Any]] = collections.defaultdict(dict)
 
     @classmethod
     def over(
@@ -62,7 +86,40 @@ class ReplicaMesh:
         rows = ([d for d in row if d in mine] for row in self.grid.reshape(self.size, -1))
         return {replica: devices for replica, devices in enumerate(rows) if devices}
 
-    def shard_map(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
+    def sub_axis(self, size: int, stride: int = 1) -> MeshAxis:
+        return MeshAxis(self.axis_name, size, stride, counts_replicas=True)
+
+    def resolve(self, names: Sequence[str]) -> tuple[MeshAxis, ...]:
+        """The axes of these names. Those of the replicas come first, merged where they adjoin."""
+        sizes, subs = self.mesh.shape, list[MeshAxis]()
+        for name in names:
+            if name in self.axes and (size := sizes[name]) > 1:
+                stride = math.prod(sizes[x] for x in self.axes[self.axes.index(name) + 1 :])
+                if subs and subs[-1].stride == size * stride:
+                    size *= subs.pop().size
+                subs.append(self.sub_axis(size, stride))
+        return (*subs, *(MeshAxis(name, sizes[name]) for name in names if name not in self.axes))
+
+    def complement(self, sub_axes: Iterable[MeshAxis]) -> list[MeshAxis]:
+        """The rest of the replicas' sub-axes. Along them, the shards of an array are copies."""
+        spans = sorted((axis.stride, axis.stride * axis.size) for axis in sub_axes)
+        ends = [1, *(end for span in spans for end in span), self.size]
+        return [self.sub_axis(b // a, a) for a, b in zip(ends[::2], ends[1::2]) if b > a]
+
+    def spec_of(self, sharding: object) -> PartitionSpec:
+        """What a sharding says of this mesh's axes. Another strategy's replicas do not count."""
+        if not isinstance(sharding, NamedSharding):
+            return PartitionSpec()
+        same = [
+            axis for axis in self.axes if sharding.mesh.shape.get(axis) == self.mesh.shape[axis]
+        ]
+        return _restricted(sharding.spec, [*same, *self.other_axes])
+
+    def on_other_axes(self, spec: PartitionSpec) -> PartitionSpec:
+        """`spec` without the replicas' axes."""
+        return _restricted(spec, self.other_axes)
+
+    def shard_map(self, fn: Callable[..., _T], in_specs: Any, out_specs: Any) -> Callable[..., _T]:
         # With check_vma, JAX would sum gradients over replicas unasked.
         return jax.shard_map(
             fn,
@@ -74,7 +131,7 @@ class ReplicaMesh:
         )
 
     def place(self, array: Any, sharding: jax.sharding.Sharding) -> jax.Array:
-        """Puts an array on devices. Across hosts, each takes its parts from its own `array`."""
+        """Puts an array on devices. Across hosts, each takes its shards from its own `array`."""
         if isinstance(array, jax.core.Tracer):
             return jax.device_put(array, sharding)
         array = own_copy(array)
@@ -82,41 +139,56 @@ class ReplicaMesh:
             return jax.device_put(array, sharding)
         if isinstance(array, jax.Array) and not array.is_fully_addressable:
             return self._move_between_hosts(array, sharding)
-        parts = sharding.addressable_devices_indices_map(array.shape)
-        pieces = [jax.device_put(array[index], device) for device, index in parts.items()]
-        return jax.make_array_from_single_device_arrays(array.shape, sharding, pieces)
+        indices = sharding.addressable_devices_indices_map(array.shape)
+        shards = [jax.device_put(array[index], device) for device, index in indices.items()]
+        return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
 
     def _move_between_hosts(self, array: jax.Array, sharding: jax.sharding.Sharding) -> jax.Array:
         if not array.sharding.is_equivalent_to(sharding, array.ndim):
             self.hosts.announce(f"move {describe(array.shape, array.dtype)} between the hosts")
         return jax.device_put(array, sharding)
 
-    def stack(self, blocks: Sequence[Any]) -> jax.Array:
-        """One array with a leading replica axis, from an equal block for each local replica."""
-        pieces = [
-            jax.device_put(own_copy(block)[None], device)
-            for block, devices in zip(blocks, self.local_devices.values())
+    def stack(self, values: Sequence[Any]) -> jax.Array:
+        """One array with a leading replica axis, from the local replicas' values of one shape."""
+        shards = [
+            jax.device_put(own_copy(value)[None], device)
+            for value, devices in zip(values, self.local_devices.values())
             for device in devices
         ]
-        shape = (self.size, *blocks[0].shape)
-        return jax.make_array_from_single_device_arrays(shape, self.split, pieces)
+        shape = (self.size, *values[0].shape)
+        return jax.make_array_from_single_device_arrays(shape, self.split, shards)
 
     def local_shards(self, array: jax.Array) -> list[jax.Array]:
         """What each local replica's first device holds of `array`."""
         held = {shard.device: shard.data for shard in array.addressable_shards}
         return [held[devices[0]] for devices in self.local_devices.values()]
 
-    def model_spec(self, array: Any) -> tuple[Any, ...]:
-        """How `array` is sharded over the axes that are left to the compiler, by dimension."""
-        sharding = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
-        if not self.other_axes or not isinstance(sharding, NamedSharding):
-            return ()
-        spec = []
-        for entry in sharding.spec:
-            names = entry if isinstance(entry, tuple) else (entry,)
-            kept = tuple(name for name in names if name in self.other_axes)
-            spec.append(kept[0] if len(kept) == 1 else kept or None)
-        return tuple(spec) if any(spec) else ()
+
+def _restricted(spec: PartitionSpec, axes: Sequence[str]) -> PartitionSpec:
+    kept = [tuple(x for x in axis_names_in(entry) if x in axes) or None for entry in spec]
+    return PartitionSpec(*kept) if any(kept) else PartitionSpec()
+
+
+def sharding_of(array: object) -> jax.sharding.Sharding | None:
+    """None for host data and for a traced value."""
+    return None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
+
+
+def cached_per_mesh(
+    fn: Callable[Concatenate[ReplicaMesh, _P], _T],
+) -> Callable[Concatenate[ReplicaMesh, _P], _T]:
+    """Like `functools.cache`, but the results are freed with the replicas that come first."""
+
+    @functools.wraps(fn)
+    def cached(replicas: ReplicaMesh, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        results, key = replicas._results[fn], (*args, *kwargs.items())
+        try:
+            return results[key]
+        except KeyError:
+            pass
+        return results.setdefault(key, fn(replicas, *args, **kwargs))
+
+    return cached
 
 
 def own_copy(array: Any) -> Any:
@@ -128,25 +200,25 @@ def own_copy(array: Any) -> Any:
 
 
 def in_new_buffers(arrays: list[jax.Array]) -> list[jax.Array]:
-    """Copies, on the same devices. Each host copies its own parts, and may do so alone."""
+    """Copies, on the same devices. Each host copies its own shards, and may do so alone."""
     if all(array.is_fully_addressable for array in arrays):
         return jax.device_put(arrays, may_alias=False)
-    return list(map(_copy_own_parts, arrays))
+    return list(map(_copy_own_shards, arrays))
 
 
-def _copy_own_parts(array: jax.Array) -> jax.Array:
+def _copy_own_shards(array: jax.Array) -> jax.Array:
     if is_key(array.dtype):
-        data = _copy_own_parts(jax.random.key_data(array))
+        data = _copy_own_shards(jax.random.key_data(array))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
-    parts = jax.device_put([shard.data for shard in array.addressable_shards], may_alias=False)
-    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts)
+    shards = jax.device_put([shard.data for shard in array.addressable_shards], may_alias=False)
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
 
 
-def outside_user_mesh(fn: Callable[..., Any]) -> Callable[..., Any]:
+def outside_user_mesh(fn: Callable[_P, _T]) -> Callable[_P, _T]:
     """Shields `fn` from a mesh set with `jax.set_mesh`, which would clash with the replicas'."""
 
     @functools.wraps(fn)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         if jax.sharding.get_abstract_mesh().empty or not jax_compat.is_eager():
             return fn(*args, **kwargs)
         with jax.set_mesh(None):

@@ -12,7 +12,7 @@ from replicax.core import arrays
 from replicax.core.arrays import Shape
 from replicax.core.context import current
 from replicax.core.devices import Device
-from replicax.core.mesh import ReplicaMesh, outside_user_mesh
+from replicax.core.mesh import ReplicaMesh, cached_per_mesh, outside_user_mesh
 from replicax.core.operators import ArrayOperators
 from replicax.core.views import per_replica_html
 
@@ -35,10 +35,7 @@ class ReplicaSpec:
 
     @classmethod
     def of(cls, replicas: ReplicaMesh, shapes: Sequence[Shape], dtype: Any) -> "ReplicaSpec":
-        key = (cls, tuple(shapes), dtype)
-        return replicas.cache.get(key) or replicas.cache.setdefault(
-            key, cls(replicas, key[1], dtype)
-        )
+        return _interned_spec(replicas, tuple(shapes), dtype)
 
     def wrap(self, array: Any) -> "PerReplica":
         """A PerReplica over `array`, which is padded and has the leading replica axis."""
@@ -65,6 +62,9 @@ class ReplicaSpec:
             return " | ".join(arrays.describe(shape, self.dtype) for shape in shapes)
         runs = ((len(list(run)), shape) for shape, run in itertools.groupby(self.shapes))
         return " | ".join(f"{n} x {arrays.describe(shape, self.dtype)}" for n, shape in runs)
+
+
+_interned_spec = cached_per_mesh(ReplicaSpec)
 
 
 class PerReplica:

@@ -25,20 +25,20 @@ def shown_replicas(replicas: ReplicaMesh) -> range:
 
 
 @outside_user_mesh
-def first_values(block: jax.Array | None, shape: arrays.Shape) -> Any:
-    """The first numbers of `block`, of which only `shape` is not padding."""
-    if block is None:
+def first_values(shard: jax.Array | None, shape: arrays.Shape) -> str | html.Html:
+    """The first numbers of `shard`, of which only `shape` is not padding."""
+    if shard is None:
         return "on another host"
-    if arrays.is_key(block.dtype) or 0 in shape:
+    if arrays.is_key(shard.dtype) or 0 in shape:
         return ""
     limits: list[int] = []
     wanted = _MOST_VALUES
     for length in reversed(shape):
         limits.insert(0, min(length, wanted))
         wanted = -(-wanted // length)
-    corner = np.asarray(jax.lax.slice(block, [0] * len(shape), limits)).ravel()[:_MOST_VALUES]
+    corner = np.asarray(jax.lax.slice(shard, [0] * len(shape), limits)).ravel()[:_MOST_VALUES]
     text = ", ".join(
-        f"{x:.4g}" if arrays.is_inexact(block.dtype) else str(x) for x in corner.tolist()
+        f"{x:.4g}" if arrays.is_inexact(shard.dtype) else str(x) for x in corner.tolist()
     )
     return html.code(text + ", …" * (math.prod(shape) > _MOST_VALUES), limit=200)
 
@@ -48,13 +48,13 @@ def per_replica_html(array: Any, spec: Any) -> str | None:
     if isinstance(array, jax.core.Tracer) or not isinstance(array, jax.Array) or array.is_deleted():
         return None
     replicas = spec.replicas
-    blocks = dict(zip(replicas.local_devices, replicas.local_shards(array)))
+    shards = dict(zip(replicas.local_devices, replicas.local_shards(array)))
     rows = [
         (
             i,
             devices_of(replicas, i),
             html.code(arrays.describe(spec.shapes[i], spec.dtype)),
-            first_values(blocks.get(i), (1, *spec.shapes[i])),
+            first_values(shards.get(i), (1, *spec.shapes[i])),
         )
         for i in shown_replicas(replicas)
     ]

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from replicax.collectives import combining
 from replicax.collectives.group import Group
 from replicax.core import arrays
 from replicax.core.context import ContextFields, StrategyInScope, current, entered_for_tracing
@@ -14,6 +13,7 @@ from replicax.core.enums import ReduceOp
 from replicax.core.mesh import AxisName, ReplicaMesh
 from replicax.core.trees import describe_tree
 from replicax.core.values import PerReplica, ValueContext, per_replica_from
+from replicax.cross_replica import combining
 from replicax.inputs.dataset import DistributedDataset, from_function, from_global_batches
 from replicax.inputs.options import InputContext, InputOptions
 from replicax.strategies import merge_values, results

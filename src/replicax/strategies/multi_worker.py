@@ -7,12 +7,12 @@ import numpy as np
 from jax.sharding import Mesh
 
 from replicax.cluster.resolvers import ClusterResolver
-from replicax.collectives import combining
 from replicax.core.devices import Device
 from replicax.core.enums import ReduceOp
 from replicax.core.hosts import Hosts
 from replicax.core.mesh import DEFAULT_AXIS_NAME, AxisName, ReplicaMesh
 from replicax.core.values import ReplicaSpec
+from replicax.cross_replica import combining
 from replicax.multihost import startup
 from replicax.multihost.timeouts import Timeouts
 from replicax.strategies.base import Strategy

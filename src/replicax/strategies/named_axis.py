@@ -61,7 +61,8 @@ def replica_context(axis_name: AxisName) -> Iterator[ReplicaContext]:
     if current.in_step:
         raise RuntimeError(
             f"`rx.replica_context({axis_name!r})` is inside `strategy.run`, which has its own "
-            "replicas. Use `rx.get_replica_context()`, or `lax` collectives for other axes."
+            "replicas. Use `rx.get_replica_context()`. For another axis of the mesh, call `lax` "
+            "collectives inside `jax.shard_map(fn, axis_names={name}, ...)` in the step."
         )
     try:
         size = lax.axis_size(axis_name)

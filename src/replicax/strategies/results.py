@@ -7,15 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from replicax.collectives import combining
+from replicax.collectives import ops
 from replicax.collectives.group import Group
 from replicax.core import arrays
 from replicax.core.context import current
 from replicax.core.enums import ReduceOp
 from replicax.core.mesh import DEFAULT_AXIS_NAME
 from replicax.core.values import Mirrored, PerReplica, ReplicaSpec
+from replicax.cross_replica import combining
 from replicax.strategies import replica_context
 from replicax.strategies.merge_values import MergeValue, is_whole_leaf, require_same
+from replicax.variables import conversions
 from replicax.variables.buffers import BufferStorage
 from replicax.variables.embedding import IndexedSlices
 from replicax.variables.shard import Shard
@@ -33,7 +35,7 @@ def reduce(strategy: Any, op: ReduceOp, value: Any, axis: int | None) -> Any:
     def in_step(x: jax.Array) -> jax.Array:
         if op is ReduceOp.MEAN and axis is None:
             replica_context.note_equal_weights("`reduce` with MEAN and axis=None")
-        return combining.reduce_block(op, x, group, along(x))
+        return ops.reduce_along(op, x, group, along(x))
 
     def plain(x: jax.Array) -> jax.Array:
         if group.size > 1 and op in (ReduceOp.SUM, ReduceOp.PROD):
@@ -43,7 +45,7 @@ def reduce(strategy: Any, op: ReduceOp, value: Any, axis: int | None) -> Any:
             )
         if axis is not None and op in (ReduceOp.MIN, ReduceOp.MAX) and not x.shape[along(x) or 0]:
             raise ValueError(f"There is no row, so there is no {op.name}. Skip empty batches.")
-        return combining.reduce_block(op, x, _ALONE, along(x))
+        return ops.reduce_along(op, x, _ALONE, along(x))
 
     def sparse(slices: IndexedSlices) -> IndexedSlices:
         if op not in (ReduceOp.SUM, ReduceOp.MEAN) or axis is not None:
@@ -171,15 +173,8 @@ def _variable_copies(variable: Variable) -> Sequence[Any]:
     replicas = strategy._replicas
     if current.trace_state is not None:
         return (variable.value,) * len(replicas.local_devices)
-    by_array = []
-    for stored, layout in zip(storage.lend(), storage.layouts):
-        held = replicas.local_shards(stored)
-        if (split := layout.split) is not None and split.is_padded:
-            lengths = (len(split.rows_of(replica)) for replica in replicas.local_devices)
-            held = [jax.lax.slice_in_dim(x, 0, n, axis=split.axis) for x, n in zip(held, lengths)]
-        elif split is None and layout.model_spec:
-            held = [stored] * len(held)
-        by_array.append(held)
+    pairs = zip(storage.lend(), storage.layouts)
+    by_array = [conversions.local_shards(stored, layout, replicas) for stored, layout in pairs]
     return [variable._structure.build(copy) for copy in zip(*by_array)]
 
 

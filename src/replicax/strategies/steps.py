@@ -10,7 +10,7 @@ from jax import lax
 
 from replicax.core import arrays
 from replicax.core.counts import require_count
-from replicax.core.mesh import ReplicaMesh, outside_user_mesh
+from replicax.core.mesh import ReplicaMesh, cached_per_mesh, outside_user_mesh
 from replicax.core.values import PerReplica, ReplicaSpec
 from replicax.inputs import stacks
 from replicax.inputs.stacks import SameShapeSteps, step_axis
@@ -103,6 +103,7 @@ def _unwrap(value: jax.Array | PerReplica) -> jax.Array:
     return value._array if isinstance(value, PerReplica) else value
 
 
+@cached_per_mesh
 def _joiner(replicas: ReplicaMesh) -> Callable[..., list[jax.Array]]:
     """Concatenates the used entries of several groups' results."""
     axis, sharding = (1, replicas.split) if replicas.size > 1 else (0, replicas.replicated)
@@ -113,10 +114,7 @@ def _joiner(replicas: ReplicaMesh) -> Callable[..., list[jax.Array]]:
             for xs in zip(*parts)
         ]
 
-    if "join steps" not in replicas.cache:
-        compiled = jax.jit(join, static_argnums=1, out_shardings=sharding)
-        replicas.cache["join steps"] = outside_user_mesh(compiled)
-    return replicas.cache["join steps"]
+    return outside_user_mesh(jax.jit(join, static_argnums=1, out_shardings=sharding))
 
 
 def _require_same_results(first: Program, other: Program) -> None:

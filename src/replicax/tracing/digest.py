@@ -69,7 +69,7 @@ def _communicates(trace: Trace, replicas: ReplicaMesh) -> bool:
     """Whether the program has collectives, its own or those that the compiler adds."""
     return (
         bool(replicas.other_axes)
-        or any(layout.split for storage in trace.storages for layout in storage.layouts)
+        or any(layout.sharded_dims for storage in trace.storages for layout in storage.layouts)
         or any(jaxprs.is_collective(e, replicas.axes) for e in jaxprs.all_equations(trace.jaxpr))
     )
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 
 from replicax.core import jax_compat, pacing
 from replicax.core.context import current
-from replicax.core.mesh import ReplicaMesh, outside_user_mesh
+from replicax.core.mesh import ReplicaMesh, outside_user_mesh, sharding_of
 from replicax.core.values import Mirrored, ReplicaSpec
 from replicax.tracing.arguments import Arguments
 from replicax.tracing.trace import Trace
@@ -108,10 +108,8 @@ class Program:
         if isinstance(kind, ReplicaSpec):
             shape = (replicas.size, *kind.padded_shape)
             return jax.ShapeDtypeStruct(shape, kind.dtype, sharding=replicas.split)
-        spec = replicas.model_spec(array)
-        sharding = (
-            NamedSharding(replicas.mesh, PartitionSpec(*spec)) if spec else replicas.replicated
-        )
+        spec = replicas.on_other_axes(replicas.spec_of(sharding_of(array)))
+        sharding = NamedSharding(replicas.mesh, spec) if spec else replicas.replicated
         return jax.ShapeDtypeStruct(
             kind.shape, kind.dtype, sharding=sharding, weak_type=kind.weak_type
         )

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 from replicax.core import jax_compat
 from replicax.core.arrays import Shape
 from replicax.core.context import ContextFields, warn
-from replicax.core.mesh import ReplicaMesh, outside_user_mesh
+from replicax.core.mesh import ReplicaMesh, cached_per_mesh, outside_user_mesh
 from replicax.core.values import ReplicaSpec
 from replicax.tracing.arguments import Arguments
 from replicax.tracing.cache import code_of, function_name
@@ -18,6 +18,7 @@ from replicax.tracing.checks import check_step
 from replicax.tracing.program import Program, new_program
 from replicax.tracing.trace import Trace, record
 from replicax.tracing.uneven import shape_classes
+from replicax.variables import shard_ops
 from replicax.variables.storage import VariableStorage
 from replicax.variables.trace_state import TraceState
 
@@ -102,10 +103,15 @@ def _trace_step(
         trace, shapes = shape_classes.trace_uneven(record_for, classes, replicas)
     if replicas.size > 1:
         check_step(trace, [isinstance(kind, ReplicaSpec) for kind in kinds], replicas, not is_even)
-    if equal_weights and (key := ("warned", code_of(fn))) not in replicas.cache:
-        replicas.cache[key] = True
+    if equal_weights and code_of(fn) not in (warned := _warned_steps(replicas)):
+        warned.add(code_of(fn))
         warn_of_equal_weights(equal_weights[0])
     return trace, shapes
+
+
+@cached_per_mesh
+def _warned_steps(replicas: ReplicaMesh) -> set[object]:
+    return set()
 
 
 def _mapped(
@@ -127,12 +133,12 @@ def _mapped(
 
     def on_replica(stored: Sequence[Sequence[Any]], args: Sequence[Any]) -> Any:
         state = {
-            storage: [_own(x, layout.per_replica) for x, layout in zip(values, layouts[storage])]
+            storage: list(map(shard_ops.from_stored, values, layouts[storage]))
             for storage, values in zip(trace.storages, stored)
         }
         results, final = replay(state, list(map(_own, args, per_replica)))
         stacked = [
-            [_stacked(x, layout.per_replica) for x, layout in zip(values, layouts[storage])]
+            list(map(shard_ops.to_stored, values, layouts[storage]))
             for storage, values in final.items()
         ]
         return [_stacked(x, stacks_results) for x in results], stacked

@@ -110,7 +110,7 @@ class Trace:
     @property
     def unshards(self) -> bool:
         """Whether it gathers with `rx.unshard`, which is meant to keep few layers whole at once."""
-        if not any(layout.split for storage in self.storages for layout in storage.layouts):
+        if not any(layout.sharded_dims for storage in self.storages for layout in storage.layouts):
             return False
         return any(
             eqn.primitive.name == "all_gather" and jax_compat.was_made_by(eqn, "unshard")

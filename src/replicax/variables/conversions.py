@@ -1,32 +1,30 @@
 """Converts between whole arrays and a storage's stored arrays, outside any step."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from replicax.core import arrays
 from replicax.core.context import current
-from replicax.core.mesh import ReplicaMesh, outside_user_mesh
+from replicax.core.mesh import ReplicaMesh, cached_per_mesh, outside_user_mesh
 from replicax.variables import shard_ops
 from replicax.variables.layout import Layout
 from replicax.variables.storage import VariableStorage
 
 
-def _relabel(array: jax.Array, shape: arrays.Shape, sharding: Any) -> jax.Array:
+def _relabel(array: jax.Array, shape: arrays.Shape, sharding: NamedSharding) -> jax.Array:
     """The same device buffers, seen as an array of another shape."""
     if array.shape == shape and array.sharding == sharding:
         return array
-    pieces = [shard.data for shard in array.addressable_shards]
-    return jax.make_array_from_single_device_arrays(shape, sharding, pieces)
+    shards = [shard.data for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
 
 def padded_view(stored: jax.Array, layout: Layout, replicas: ReplicaMesh) -> jax.Array:
-    """A sharded array with each block once, and its padding. No copy."""
+    """A sharded array with each shard once, and its padding. No copy."""
     return _relabel(stored, layout.padded_shape, layout.sharding(replicas))
 
 
@@ -34,19 +32,34 @@ def from_padded_view(padded: jax.Array, layout: Layout, replicas: ReplicaMesh) -
     return _relabel(padded, layout.stored_shape(replicas), layout.stored_sharding(replicas))
 
 
+def local_shards(stored: jax.Array, layout: Layout, replicas: ReplicaMesh) -> list[jax.Array]:
+    """What each local replica holds of a mirrored or sharded array, without padding."""
+    if layout.uses_other_axes and not layout.sharded_dims:
+        return [arrays.crop_to(stored, layout.shape)] * len(replicas.local_devices)
+    held = replicas.local_shards(stored)
+    if not layout.is_padded:
+        return held
+    indices = layout.sharding(replicas).devices_indices_map(layout.padded_shape)
+    return [
+        arrays.crop_to(x, tuple(len(range(n)[at]) for n, at in zip(layout.shape, indices[device])))
+        for x, (device, *_) in zip(held, replicas.local_devices.values())
+    ]
+
+
+@cached_per_mesh
 def over_shards(
-    fn: Callable[..., jax.Array], layout: Layout, replicas: ReplicaMesh, *key: Any
+    replicas: ReplicaMesh, fn: Callable[..., jax.Array], layout: Layout, **static: int
 ) -> Callable[..., jax.Array]:
-    """Compiles `fn(block, *args)`, which gives one result for all replicas, once for each key."""
-    if (layout, *key) not in replicas.cache:
+    """Compiles `fn(shard, dims, replicas, *args)`, which gives one result for all replicas."""
 
-        def program(stored: jax.Array, *args: Any) -> jax.Array:
-            specs = (layout.replica_spec(replicas), *[PartitionSpec()] * len(args))
-            return replicas.shard_map(fn, specs, PartitionSpec())(stored, *args)
+    def on_replica(stored: jax.Array, args: Sequence[jax.Array]) -> jax.Array:
+        shard = shard_ops.from_stored(stored, layout)
+        return fn(shard, layout.sharded_dims, replicas, *args, **static)
 
-        compiled = jax.jit(program, out_shardings=replicas.replicated)
-        replicas.cache[(layout, *key)] = outside_user_mesh(compiled)
-    return replicas.cache[(layout, *key)]
+    specs = (layout.replica_spec(replicas), PartitionSpec())
+    mapped = replicas.shard_map(on_replica, specs, PartitionSpec())
+    compiled = jax.jit(lambda x, *args: mapped(x, args), out_shardings=replicas.replicated)
+    return outside_user_mesh(compiled)
 
 
 def whole_of(stored: jax.Array, layout: Layout, storage: VariableStorage) -> jax.Array:
@@ -54,16 +67,15 @@ def whole_of(stored: jax.Array, layout: Layout, storage: VariableStorage) -> jax
 
     It stays sharded unless it is padded, or spans hosts: one host could not use it alone.
     """
-    split, replicas = layout.split, storage.replicas
-    if split is None or replicas is None:
+    replicas = storage.replicas
+    if replicas is None or layout.is_stored_whole:
         return stored
     if current.trace_state is not None:
-        if layout.stored_shape(replicas) == layout.shape:
-            return stored
-    elif not split.is_padded and replicas.hosts.count == 1:
+        if layout.is_stored_as_padded(replicas):
+            return arrays.crop_to(stored, layout.shape)
+    elif not layout.is_padded and replicas.hosts.count == 1:
         return padded_view(stored, layout, replicas)
-    gather = functools.partial(shard_ops.gather, split=split, replicas=replicas)
-    return over_shards(gather, layout, replicas, "gather")(stored)
+    return over_shards(replicas, shard_ops.gather, layout)(stored)
 
 
 @outside_user_mesh
@@ -85,7 +97,7 @@ def stored_from(
         return jax.device_put(whole, storage.home)
     if layout.per_replica:
         whole = replicas.place(whole, replicas.replicated)
-        return _copies(layout, replicas, is_total)(whole)
+        return _distributor(replicas, layout, is_total)(whole)
     padded = replicas.place(arrays.pad_to(whole, layout.padded_shape), layout.sharding(replicas))
     return from_padded_view(padded, layout, replicas)
 
@@ -93,42 +105,40 @@ def stored_from(
 def _stored_in_function(
     whole: jax.Array, layout: Layout, replicas: ReplicaMesh | None, is_total: bool
 ) -> jax.Array:
-    if replicas is None or layout.is_mirrored:
-        return whole
-    if layout.split is None:
-        return _copies(layout, replicas, is_total)(whole)
-    padded = arrays.pad_to(whole, layout.padded_shape)
-    return jnp.concatenate([padded] * (replicas.size // layout.split.ways), layout.split.axis)
+    if replicas is None or layout.is_stored_as_padded(replicas):
+        return arrays.pad_to(whole, layout.padded_shape)
+    return _distributor(replicas, layout, is_total)(whole)
 
 
-def _copies(layout: Layout, replicas: ReplicaMesh, is_total: bool) -> Callable[[Any], jax.Array]:
-    def own_copy(whole: jax.Array) -> jax.Array:
+@cached_per_mesh
+def _distributor(
+    replicas: ReplicaMesh, layout: Layout, is_total: bool
+) -> Callable[[jax.Array], jax.Array]:
+    """Compiles a program in which each replica takes its own shard, copy or share of an array."""
+
+    def take_own(whole: jax.Array) -> jax.Array:
         if is_total:
-            whole = shard_ops.exact_share(
-                whole, jax.lax.axis_index(replicas.axis_name), replicas.size
-            )
-        return whole[None]
+            replica = jax.lax.axis_index(replicas.axis_name)
+            whole = shard_ops.exact_share(whole, replica, replicas.size)
+        return shard_ops.to_stored(shard_ops.take(whole, layout.sharded_dims, replicas), layout)
 
-    key = ("copies", layout.model_spec, is_total)
-    if key not in replicas.cache:
-        mapped = replicas.shard_map(own_copy, PartitionSpec(), replicas.split.spec)
-        replicas.cache[key] = jax.jit(mapped, out_shardings=layout.stored_sharding(replicas))
-    return replicas.cache[key]
+    mapped = replicas.shard_map(take_own, PartitionSpec(), layout.replica_spec(replicas))
+    return jax.jit(mapped, out_shardings=layout.stored_sharding(replicas))
 
 
 @outside_user_mesh
 def computed(
     fn: Callable[..., Sequence[Any]], storage: VariableStorage, *args: Any
 ) -> list[jax.Array]:
-    """Stored arrays from `fn(*args)`, compiled so that each device makes only its own blocks."""
+    """Stored arrays from `fn(*args)`, compiled so that each device makes only its own shards."""
     replicas, layouts = storage.replicas, storage.layouts
     if replicas is None:
         return [stored_from(x, layout, storage) for x, layout in zip(jax.jit(fn)(*args), layouts)]
 
     def initialize(*args: Any) -> list[jax.Array]:
         return [
-            _stored_in_function(arrays.strongly_typed(x), layout, replicas, False)
-            if layout.split is None
+            _distributor(replicas, layout, False)(arrays.strongly_typed(x))
+            if layout.per_replica
             else arrays.pad_to(arrays.strongly_typed(x), layout.padded_shape)
             for x, layout in zip(fn(*args), layouts)
         ]
@@ -141,6 +151,6 @@ def computed(
 
 @outside_user_mesh
 def replicated(array: jax.Array) -> jax.Array:
-    """The whole array on every device that holds a part of it."""
+    """The whole array on every device that holds a shard of it."""
     sharding: Any = array.sharding
-    return jax.device_put(array, jax.NamedSharding(sharding.mesh, PartitionSpec()))
+    return jax.device_put(array, NamedSharding(sharding.mesh, PartitionSpec()))

@@ -1,6 +1,5 @@
 """Variables on this job's devices, and the rules for reading and writing them in each context."""
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from replicax import jaxprs
-from replicax.collectives import combining, ops
+from replicax.collectives import ops
 from replicax.collectives.group import Group
 from replicax.core import arrays, jax_compat
 from replicax.core.context import Relocation, current
@@ -18,6 +17,7 @@ from replicax.core.enums import ReduceOp, VariableAggregation
 from replicax.core.hosts import Hosts
 from replicax.core.mesh import ReplicaMesh, outside_user_mesh, own_copy
 from replicax.core.values import ReplicaSpec
+from replicax.cross_replica import combining
 from replicax.jaxprs.markers import Note, mark
 from replicax.variables import conversions, rows, shard_ops, snapshots, views
 from replicax.variables.buffers import BufferStorage
@@ -48,7 +48,7 @@ class DeviceStorage(BufferStorage):
     def initialize(self, initial: InitialValue) -> None:
         """Gives the arrays their first value, which on several hosts is the chief's."""
         hosts, leaves = self.owner.hosts if self.owner else Hosts(), initial.leaves
-        if initial.compute is not None:
+        if initial.compute is not None and initial.jaxpr is not None:
             if hosts.have_same(f"make {self.job_name}", jaxprs.constants(initial.jaxpr)):
                 self.set_arrays(conversions.computed(initial.compute, self))
                 return
@@ -59,7 +59,7 @@ class DeviceStorage(BufferStorage):
 
     def read(self) -> list[jax.Array]:
         layouts, replicas, aggregation = self.layouts, self.replicas, self.aggregation
-        if replicas is None or all(layout.is_mirrored for layout in layouts):
+        if replicas is None or all(layout.is_stored_whole for layout in layouts):
             return self.stored_arrays()
         per_replica = layouts[0].per_replica
         if per_replica and current.in_step and _has_own_copy():
@@ -73,7 +73,7 @@ class DeviceStorage(BufferStorage):
         if current.in_step and per_replica:
             return [_aggregate(aggregation, x, Group.of(replicas)) for x, _ in pairs]
         if current.in_step:
-            return [shard_ops.gather(x, y.split, replicas) if y.split else x for x, y in pairs]
+            return [shard_ops.gather(x, y.sharded_dims, replicas) for x, y in pairs]
         if current.trace_state is None:
             replicas.hosts.announce(f"read {self.job_name}")
         if not per_replica:
@@ -88,7 +88,7 @@ class DeviceStorage(BufferStorage):
         replicas, layouts = self.replicas, self.layouts
         spans_hosts = replicas and replicas.hosts.count > 1 and current.trace_state is None
         values: Iterable[jax.Array]
-        if not (replicas and spans_hosts and any(y.split or y.model_spec for y in layouts)):
+        if not (replicas and spans_hosts and any(y.spec for y in layouts)):
             values = self.read()
         elif layouts[0].per_replica:
             values = map(conversions.replicated, self.read())
@@ -99,23 +99,18 @@ class DeviceStorage(BufferStorage):
         return [x if arrays.is_key(x.dtype) else np.array(x)[()] for x in values]
 
     def read_local(self) -> list[Any]:
-        if not current.in_step or not any(layout.split for layout in self.layouts):
+        if not current.in_step or not any(layout.sharded_dims for layout in self.layouts):
             return self.read()
         pairs = zip(self.stored_arrays(), self.layouts)
-        return [Shard.of(x, layout.split) if layout.split else x for x, layout in pairs]
+        return [
+            Shard.of(x, layout.sharded_dims) if layout.sharded_dims else x for x, layout in pairs
+        ]
 
     def read_rows(self, ids: jax.Array) -> jax.Array:
         return rows.look_up(self, ids)
 
     def read_shards(self) -> list[jax.Array]:
-        (layout,) = self.layouts
-        if layout.num_shards == 1:
-            return self.read()
-        sizes = arrays.balanced_sizes(layout.shape[layout.shard_axis], layout.num_shards)
-        return [
-            rows.read_range(self, layout.shard_axis, end - size, size)
-            for size, end in zip(sizes, itertools.accumulate(sizes))
-        ]
+        return rows.read_shards(self)
 
     def write(self, values: Sequence[Any], update: Update) -> None:
         is_total = (
@@ -169,13 +164,11 @@ class DeviceStorage(BufferStorage):
                 if aggregation is VariableAggregation.MEAN:
                     trace_state.equal_weights.append(f"The MEAN aggregation of {self.name}")
                 x = jnp.asarray(_aggregate(aggregation, x, group), layout.dtype)
-            if layout.split or is_total:
+            if layout.sharded_dims or is_total:
                 (x,) = mark([x], Note.MIRRORED_WRITE, self.name)
             if is_total:
                 x = shard_ops.exact_share(x, group.rank(), group.size)
-            if layout.split:
-                x = shard_ops.take(x, layout.split, trace_state.replicas)
-            written.append(x)
+            written.append(shard_ops.take(x, layout.sharded_dims, trace_state.replicas))
         return written
 
     def snapshot(self, hosts: Hosts, turn: int) -> Sequence[SavedArray]:

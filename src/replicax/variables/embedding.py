@@ -1,6 +1,7 @@
 """Embedding lookups, and gradients for just the rows that were looked up."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 
 from replicax.core import arrays
 from replicax.variables import rows
+from replicax.variables.layout import whole_shape_of
 from replicax.variables.shard import Shard, step_replicas
 from replicax.variables.variable import Variable
 
@@ -18,12 +20,15 @@ from replicax.variables.variable import Variable
 class IndexedSlices:
     """A table's gradient that is `values[i]` in row `indices[i]` and zero elsewhere.
 
-    Repeated indices add up. `indices` may have any shape, which `values` starts with.
+    Args:
+        values: One row for each index. Its shape starts with that of `indices`.
+        indices: Row ids, of any shape. Repeated ones add up.
+        dense_shape: The table's shape, as in TensorFlow. It is not needed.
     """
 
     values: Any
     indices: Any
-    dense_shape: Any = dataclasses.field(default=None, metadata={"static": True})
+    dense_shape: Sequence[int] | None = dataclasses.field(default=None, metadata={"static": True})
 
 
 def flat_slices(slices: IndexedSlices) -> tuple[jax.Array, jax.Array]:
@@ -58,19 +63,25 @@ def checked_ids(ids: Any, num_rows: int, what: str) -> jax.Array:
 def embedding_lookup(variable: Any, ids: Any) -> jax.Array:
     """The rows `ids` of a table. If it is sharded, only those rows move between devices.
 
-    `variable` is a Variable of one array, a leaf of `Variable.local`, or a plain array. To train
-    a large table, differentiate with respect to the rows and give the `Optimizer` an
-    `IndexedSlices`. An id out of range raises; inside a step, where that is not possible, its
-    row is NaN.
+    To train a large table, differentiate with respect to the rows and give the `Optimizer` an
+    `IndexedSlices`.
+
+    Args:
+        variable: A Variable of one array, a leaf of `Variable.local`, or a plain array.
+        ids: Integers of any shape. One out of range raises; inside a step, where that is not
+            possible, its row is NaN.
+
+    Returns:
+        An array with the shape of `ids` followed by the shape of a row.
 
     >>> table = rx.Variable(jnp.arange(6.0).reshape(3, 2))
     >>> rx.embedding_lookup(table, [2, 0]).tolist()
     [[4.0, 5.0], [0.0, 1.0]]
     """
     if isinstance(variable, Shard):
-        replicas, split = step_replicas("embedding_lookup"), variable.split
-        ids = checked_ids(ids, split.length if split.axis == 0 else variable.shape[0], "The ids")
-        return rows.take_own(variable.array, split, replicas, ids)
+        replicas, dims = step_replicas("embedding_lookup"), variable.dims
+        ids = checked_ids(ids, whole_shape_of(variable.shape, dims)[0], "The ids")
+        return rows.take_own(variable.array, dims, replicas, ids)
     if isinstance(variable, Variable):
         shape = variable._single_layout("`embedding_lookup`").shape
     else:

@@ -9,8 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend import core as jex
+from jax.sharding import NamedSharding, PartitionSpec
 
-from replicax.core import arrays
+from replicax import jaxprs
+from replicax.core import arrays, jax_compat
+from replicax.core.mesh import ReplicaMesh, outside_user_mesh, sharding_of
 from replicax.variables.structure import Structure
 
 
@@ -21,13 +24,21 @@ class InitialValue:
     structure: Structure
     leaves: list[Any]
     compute: Callable[[], Sequence[Any]] | None = None
-    jaxpr: Any = None  # That of `compute`.
+    jaxpr: jex.ClosedJaxpr | None = None  # That of `compute`.
 
     @property
     def is_abstract(self) -> bool:
         return self.compute is None and any(
             isinstance(leaf, jax.ShapeDtypeStruct) for leaf in self.leaves
         )
+
+    def specs(self, replicas: ReplicaMesh) -> list[PartitionSpec]:
+        """How each array is sharded on the replicas' mesh, or would be once it is computed."""
+        own = [replicas.spec_of(sharding_of(leaf)) for leaf in self.leaves]
+        if self.jaxpr is None or all(own) or not _is_annotated(self.jaxpr, replicas):
+            return own
+        compiled = map(replicas.spec_of, _result_shardings(self.jaxpr, replicas))
+        return [typed or found for typed, found in zip(own, compiled)]
 
     @classmethod
     def of(
@@ -61,6 +72,51 @@ class InitialValue:
 
         jaxpr, shapes = jax.make_jaxpr(flat, return_shape=True)()
         return cls(structures[0], shapes, jex.jaxpr_as_fun(jaxpr), jaxpr)
+
+
+def _shardings_asked(eqn: jex.JaxprEqn) -> Sequence[object]:
+    """Where `device_put`, `jit` or `with_sharding_constraint` is told to put each result."""
+    params = eqn.params
+    return params.get("devices") or params.get("out_shardings") or [params.get("sharding")]
+
+
+def _is_annotated(jaxpr: jex.ClosedJaxpr, replicas: ReplicaMesh) -> bool:
+    asked = [x for eqn in jaxprs.all_equations(jaxpr) for x in _shardings_asked(eqn)]
+    closed_over = map(sharding_of, jax_compat.open_jaxpr(jaxpr)[1])
+    return any(map(replicas.spec_of, [*asked, *closed_over]))
+
+
+@outside_user_mesh
+def _result_shardings(closed: jex.ClosedJaxpr, replicas: ReplicaMesh) -> list[NamedSharding]:
+    """Asks the compiler, since the types of arrays on automatic axes do not show their sharding."""
+    jaxpr, consts = jax_compat.open_jaxpr(closed)
+
+    def on_mesh(sharding: object) -> NamedSharding:
+        return NamedSharding(replicas.mesh, replicas.spec_of(sharding))
+
+    def constrain(eqn: jex.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        # Under `jit`, JAX may ignore a `device_put`, so each becomes a constraint.
+        body = jaxprs.called_jaxpr(eqn)
+        made = (
+            jaxprs.bind(eqn, operands)
+            if body is None
+            else jaxprs.evaluate(body, operands, constrain)
+        )
+        results = list(made)
+        for i, asked in enumerate(_shardings_asked(eqn)):
+            is_automatic = isinstance(asked, NamedSharding) and not asked.mesh.explicit_axes
+            if is_automatic and "sharding" not in eqn.params:
+                results[i] = jax.lax.with_sharding_constraint(results[i], on_mesh(asked))
+        return results
+
+    def initialize(consts: list[jax.Array], _: jax.Array) -> list[jax.Array]:
+        return jaxprs.evaluate(jex.ClosedJaxpr(jaxpr, consts), [], constrain)
+
+    sharded = [sharding_of(x) if replicas.spec_of(sharding_of(x)) else None for x in consts]
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s) for x, s in zip(consts, sharded)]
+    # The unused argument makes JAX describe the results on the replicas' mesh.
+    anchor = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicas.replicated)
+    return jax.jit(initialize, keep_unused=True).lower(types, anchor).compile().output_shardings
 
 
 def _without_arguments(

@@ -1,169 +1,235 @@
-"""How one array of a Variable lies on the replicas."""
+"""Where an array lies on a mesh: a PartitionSpec, with padding where a length does not divide."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
-from typing import Any
+import functools
+import itertools
+import math
+from collections.abc import Hashable
+from typing import TypeAlias
 
-import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from replicax.core import arrays
 from replicax.core.arrays import Shape
-from replicax.core.devices import DeviceLike, resolve_devices
-from replicax.core.mesh import ReplicaMesh
-from replicax.variables import partitioners
+from replicax.core.mesh import MeshAxis, ReplicaMesh, axis_names_in
 
 
 @dataclasses.dataclass(frozen=True)
-class Split:
-    """An axis of `length`, padded at its end and cut into `ways` equal blocks.
-
-    Replica i holds block `i % ways`, so each run of `ways` replicas holds the array once.
-    """
+class DimSharding:
+    """What a step must know of a dimension that is sharded over the replicas."""
 
     axis: int
     length: int
-    ways: int
+    shard_length: int  # With padding, which lies at the end of the whole dimension.
+    mesh_axes: tuple[MeshAxis, ...]  # Sub-axes of the replicas, the slowest first.
 
     @property
-    def block_length(self) -> int:
-        return -(-self.length // self.ways)
+    def num_shards(self) -> int:
+        return math.prod(axis.size for axis in self.mesh_axes)
 
     @property
     def padded_length(self) -> int:
-        return self.block_length * self.ways
+        return self.shard_length * self.num_shards
 
     @property
     def is_padded(self) -> bool:
         return self.padded_length != self.length
 
-    def rows_of(self, replica: int) -> range:
-        """The real indices, along the axis, in this replica's block."""
-        start = replica % self.ways * self.block_length
-        return range(min(start, self.length), min(start + self.block_length, self.length))
+    def indices_on(self, replica: int) -> range:
+        """The indices that this replica holds, without padding."""
+        shard = 0
+        for axis in self.mesh_axes:
+            shard = shard * axis.size + replica // axis.stride % axis.size
+        return range(self.length)[shard * self.shard_length : (shard + 1) * self.shard_length]
+
+
+DimShardings: TypeAlias = tuple[DimSharding, ...]
+
+
+def shard_shape_of(shape: Shape, dims: DimShardings) -> Shape:
+    """The shape of one replica's shard of an array."""
+    lengths = {dim.axis: dim.shard_length for dim in dims}
+    return tuple(lengths.get(axis, length) for axis, length in enumerate(shape))
+
+
+def whole_shape_of(shard_shape: Shape, dims: DimShardings) -> Shape:
+    """Undoes `shard_shape_of`."""
+    lengths = {dim.axis: dim.length for dim in dims}
+    return tuple(lengths.get(axis, length) for axis, length in enumerate(shard_shape))
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """One array's logical shape, and whether replicas hold it whole, in blocks, or each their own.
+    """One array's shape and dtype, and the mesh axes over which each dimension is sharded.
 
-    A storage stores the blocks of all replicas as one array: side by side along a split axis, or
-    stacked on a new leading axis if `per_replica`.
+    `spec` is a PartitionSpec whose names are resolved to sizes. The library shards over the
+    replicas itself, and the compiler over any other axes. So the array has four shapes:
+
+    - `shape`, which users see.
+    - `padded_shape`, which divides evenly over the devices. It goes with `sharding`.
+    - `shard_shape`, which one replica sees in a step.
+    - `stored_shape`, which programs take. It goes with `stored_sharding`. `shard_map` cannot name
+      a sub-axis, so all replicas' shards lie end to end along the first sharded dimension, in the
+      same device buffers as the padded array's. `per_replica` copies are stacked on a new axis.
     """
 
     shape: Shape
-    dtype: Any
-    split: Split | None = None
+    dtype: np.dtype
+    spec: tuple[tuple[MeshAxis, ...], ...] = ()
     per_replica: bool = False
-    model_spec: tuple[Any, ...] = ()  # Sharding over the mesh axes that are left to the compiler.
-    shard_axis: int = 0  # With `num_shards`: the partitioner's answer, whatever the devices.
-    num_shards: int = 1
+    # The partitioner's answer, which fixes `Variable.shards` whatever the devices.
+    shard_counts: Shape = ()
     # Arrays with the same label ask to share a buffer. With no labels, sizes decide.
-    pack: Any = dataclasses.field(default=None, compare=False)
+    pack: Hashable = dataclasses.field(default=None, compare=False)
+
+    @classmethod
+    def of(
+        cls,
+        shape: Shape,
+        dtype: DTypeLike,
+        spec: PartitionSpec,
+        replicas: ReplicaMesh,
+        name: str = "the array",
+    ) -> "Layout":
+        """Resolves a spec. Within one dimension, the replicas' axes become the slowest."""
+        names = [axis for entry in spec for axis in axis_names_in(entry)]
+        if len(spec) > len(shape):
+            raise ValueError(
+                f"{spec} has {len(spec)} entries, but {name} has shape {shape}. Give at most one "
+                "entry for each dimension."
+            )
+        if len(set(names)) < len(names) or not set(names) <= set(replicas.mesh.axis_names):
+            raise ValueError(
+                f"{spec} does not fit the mesh for {name}. Use each of the mesh's axes "
+                f"{replicas.mesh.axis_names} at most once, and no other."
+            )
+        resolved = tuple(replicas.resolve(axis_names_in(entry)) for entry in spec)
+        layout = cls(shape, dtype, resolved if any(resolved) else ())  # type: ignore[arg-type]
+        counts = {dim.axis: min(dim.num_shards, dim.length) for dim in layout.sharded_dims}
+        shard_counts = tuple(counts.get(axis, 1) for axis in range(len(shape))) if counts else ()
+        return dataclasses.replace(layout, shard_counts=shard_counts)
+
+    def axes_of(self, axis: int) -> tuple[MeshAxis, ...]:
+        """The mesh axes over which one dimension is sharded."""
+        return self.spec[axis] if axis < len(self.spec) else ()
+
+    def sharded_over(self, replica_axes: dict[int, MeshAxis]) -> "Layout":
+        """This layout, with some dimensions sharded over sub-axes of the replicas as well."""
+        spec = tuple(
+            ((replica_axes[axis],) if axis in replica_axes else ()) + self.axes_of(axis)
+            for axis in range(max(len(self.spec), max(replica_axes, default=-1) + 1))
+        )
+        return dataclasses.replace(self, spec=spec)
+
+    def without_padding(self) -> "Layout":
+        """The nearest layout that needs no padding: it has fewer shards where it must."""
+        spec = []
+        for length, axes in zip(self.shape, self.spec):
+            kept: list[MeshAxis] = []
+            for axis in reversed(axes):
+                size = math.gcd(axis.size, length // math.prod(each.size for each in kept))
+                if size == axis.size or (size > 1 and axis.counts_replicas):
+                    kept.insert(0, dataclasses.replace(axis, size=size))
+            spec.append(tuple(kept))
+        return dataclasses.replace(self, spec=tuple(spec) if any(spec) else ())
+
+    @functools.cached_property
+    def padded_shape(self) -> Shape:
+        counts = (math.prod(x.size for x in self.axes_of(i)) for i in range(len(self.shape)))
+        return tuple(-(-length // count) * count for length, count in zip(self.shape, counts))
+
+    @functools.cached_property
+    def sharded_dims(self) -> DimShardings:
+        """The dimensions that are sharded over the replicas."""
+        return tuple(
+            DimSharding(i, self.shape[i], self.padded_shape[i] // math.prod(x.size for x in on), on)
+            for i, axes in enumerate(self.spec)
+            if (on := tuple(axis for axis in axes if axis.counts_replicas))
+        )
+
+    @property
+    def shard_shape(self) -> Shape:
+        return shard_shape_of(self.shape, self.sharded_dims)
+
+    @property
+    def is_padded(self) -> bool:
+        return self.padded_shape != self.shape
 
     @property
     def is_mirrored(self) -> bool:
-        return self.split is None and not self.per_replica
+        """Whether all replicas hold the same. The other mesh axes may still shard it."""
+        return not self.sharded_dims and not self.per_replica
 
     @property
-    def block_shape(self) -> Shape:
-        """The shape that one replica sees."""
-        return self._with_blocks(1)
+    def is_stored_whole(self) -> bool:
+        """Whether the stored array is the value itself."""
+        return self.is_mirrored and not self.is_padded
 
     @property
-    def padded_shape(self) -> Shape:
-        return self._with_blocks(self.split.ways) if self.split else self.shape
+    def uses_other_axes(self) -> bool:
+        return any(not axis.counts_replicas for axes in self.spec for axis in axes)
+
+    def is_stored_as_padded(self, replicas: ReplicaMesh) -> bool:
+        """Whether the stored array and the padded one are the same."""
+        sizes = [axis.size for dim in self.sharded_dims for axis in dim.mesh_axes]
+        return sizes in ([], [replicas.size]) and not self.per_replica
 
     def stored_shape(self, replicas: ReplicaMesh) -> Shape:
-        return (
-            (replicas.size, *self.shape) if self.per_replica else self._with_blocks(replicas.size)
-        )
-
-    def _with_blocks(self, count: int) -> Shape:
-        if self.split is None:
-            return self.shape
-        return arrays.with_length(self.shape, self.split.axis, self.split.block_length * count)
-
-    def _spec(self, axes: tuple[str, ...], model_spec: Sequence[Any]) -> PartitionSpec:
-        entries = list(model_spec)
+        shape = shard_shape_of(self.padded_shape, self.sharded_dims)
         if self.per_replica:
-            return PartitionSpec(axes, *entries)
-        if self.split:
-            entries += [None] * (self.split.axis + 1 - len(entries))
-            model = entries[self.split.axis] or ()
-            entries[self.split.axis] = axes + ((model,) if isinstance(model, str) else model)
-        return PartitionSpec(*entries)
+            return (replicas.size, *shape)
+        for dim in self.sharded_dims[:1]:
+            shape = arrays.with_length(shape, dim.axis, dim.shard_length * replicas.size)
+        return shape
 
     def replica_spec(self, replicas: ReplicaMesh) -> PartitionSpec:
         """The stored array's spec for `shard_map`."""
-        return self._spec(replicas.axes, ())
+        if self.is_mirrored:
+            return PartitionSpec()
+        first = 0 if self.per_replica else self.sharded_dims[0].axis
+        return PartitionSpec(*[None] * first, replicas.axes)
 
     def stored_sharding(self, replicas: ReplicaMesh) -> NamedSharding:
-        if self.is_mirrored and not self.model_spec:
+        if not self.spec and not self.per_replica:
             return replicas.replicated
-        return NamedSharding(replicas.mesh, self._spec(replicas.axes, self.model_spec))
+        others = [tuple(x.name for x in axes if not x.counts_replicas) for axes in self.spec]
+        entries = itertools.zip_longest(
+            self.replica_spec(replicas), [()] * self.per_replica + others
+        )
+        spec = (axis_names_in(manual) + axis_names_in(other) or None for manual, other in entries)
+        return NamedSharding(replicas.mesh, PartitionSpec(*spec))
 
     def sharding(self, replicas: ReplicaMesh) -> NamedSharding:
-        """The same placement, described for an array of `padded_shape`."""
-        if self.split is None or self.split.ways == replicas.size:
+        """The placement of an array of `padded_shape`, or of stacked `per_replica` copies."""
+        if self.per_replica or self.is_stored_as_padded(replicas):
             return self.stored_sharding(replicas)
-        grid = replicas.grid.reshape(-1, self.split.ways, *replicas.grid.shape[1:])
-        mesh = Mesh(grid, ("copy", "shard", *replicas.other_axes))
-        return NamedSharding(mesh, self._spec(("shard",), self.model_spec))
+        sub_axes = [axis for dim in self.sharded_dims for axis in dim.mesh_axes]
+        mesh, names = _mesh_that_names(sub_axes, replicas)
+        spec = (sum((names.get(x, (x.name,)) for x in axes), ()) or None for axes in self.spec)
+        return NamedSharding(mesh, PartitionSpec(*spec))
 
 
-def plan_layout(
-    shape: Shape,
-    dtype: Any,
-    partitioner: Any,
-    replicas: ReplicaMesh | None,
-    model_spec: tuple[Any, ...],
-) -> Layout:
-    """Splits an array over the smallest divisor of the replica count with room for its shards."""
-    taken = [axis for axis, entry in enumerate(model_spec) if entry]
-    size = replicas.size if replicas else 1
-    axis, count = partitioners.choose_shards(partitioner, shape, dtype, size, taken)
-    ways = next((n for n in range(count, size) if size % n == 0), size)
-    split = Split(axis, shape[axis], ways) if ways > 1 and 0 not in shape else None
-    layout = Layout(shape, dtype, split, False, model_spec, axis, count)
-    if replicas and split and axis in taken:
-        try:
-            layout.stored_sharding(replicas).shard_shape(layout.stored_shape(replicas))
-        except ValueError:
-            raise ValueError(
-                f"Axis {axis} of shape {shape} is sharded over {model_spec[axis]!r}, and cannot "
-                f"also be split {ways} ways. Partition another axis."
-            ) from None
-    return layout
-
-
-def sharding_for(
-    partitioner: partitioners.Partitioner,
-    shape: Sequence[int],
-    dtype: Any,
-    devices: Iterable[DeviceLike] | None = None,
-) -> NamedSharding:
-    """The partitioner's choice as a sharding for plain JAX code, over `devices` or all devices.
-
-    It is exact: the shard count must divide both the device count and the axis.
-
-    >>> rx.sharding_for(rx.FixedShardsPartitioner(2), (8, 16), jnp.float32).shard_shape((8, 16))
-    (4, 16)
-    """
-    partitioners.require_partitioner(partitioner, "partitioner")
-    replicas = ReplicaMesh.over(jax.devices() if devices is None else resolve_devices(devices))
-    dtype = dtype if hasattr(dtype, "name") else np.dtype(dtype)
-    layout = plan_layout(tuple(shape), dtype, partitioner, replicas, ())
-    count = layout.num_shards
-    if replicas.size % count:
-        raise ValueError(
-            f"{count} shards do not divide {replicas.size} devices. Pass a multiple of {count} "
-            "devices, or use an `rx.Variable`, which takes any count."
+def _mesh_that_names(
+    sub_axes: list[MeshAxis], replicas: ReplicaMesh
+) -> tuple[Mesh, dict[MeshAxis, tuple[str, ...]]]:
+    """A mesh with names for these sub-axes: the replicas' own, or a finer one on its devices."""
+    own = {name: replicas.resolve((name,)) for name in replicas.axes}
+    names = {
+        sub: tuple(
+            name
+            for name, axes in own.items()
+            if axes and sub.stride <= axes[0].stride < sub.stride * sub.size
         )
-    if layout.split and layout.split.is_padded:
-        raise ValueError(
-            f"{count} shards do not divide the length {layout.split.length} of axis "
-            f"{layout.split.axis}. Pad the array, or use an `rx.Variable`, which pads it inside."
-        )
-    return layout.sharding(replicas)
+        for sub in sub_axes
+    }
+    if all(replicas.resolve(names[sub]) == (sub,) for sub in sub_axes):
+        return replicas.mesh, names
+    factors = sorted([*sub_axes, *replicas.complement(sub_axes)], key=lambda axis: -axis.stride)
+    names = {axis: (f"{'_'.join(replicas.axes)}_{i}",) for i, axis in enumerate(factors)}
+    # One program needs one order of devices, so the new axes take the place of the replicas'.
+    at, others = min(map(replicas.mesh.axis_names.index, replicas.axes)), replicas.other_axes
+    grid = np.moveaxis(replicas.grid, 0, at)
+    grid = grid.reshape(*grid.shape[:at], *(x.size for x in factors), *grid.shape[at + 1 :])
+    return Mesh(grid, (*others[:at], *sum(names.values(), ()), *others[at:])), names

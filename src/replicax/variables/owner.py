@@ -6,14 +6,17 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, cast
 
+from jax.sharding import PartitionSpec
+
 from replicax.core.context import current
 from replicax.core.devices import Device
 from replicax.core.enums import VariableAggregation
 from replicax.core.mesh import ReplicaMesh
 from replicax.variables.device_storage import DeviceStorage, LayoutPlan, storage_on
 from replicax.variables.initial import InitialValue
-from replicax.variables.layout import Layout, plan_layout
+from replicax.variables.layout import Layout
 from replicax.variables.partitioners import Partitioner
+from replicax.variables.placement import choose_layout, per_replica_layout
 from replicax.variables.storage import VariableStorage
 
 
@@ -49,12 +52,14 @@ class VariableOwner:
         owner, initial, chosen = self._variable_replicas, request.initial, request.partitioners
         per_replica = request.is_on_read and self._has_copy_per_replica
         types = [(tuple(leaf.shape), leaf.dtype) for leaf in initial.leaves]
-        specs = [owner.model_spec(x) if owner else () for x in initial.leaves]
+        specs = initial.specs(owner) if owner else [PartitionSpec()] * len(types)
+        paths = initial.structure.paths
 
         def plan(replicas: ReplicaMesh | None) -> list[Layout]:
             if per_replica:
-                return [Layout(*t, per_replica=True, model_spec=s) for t, s in zip(types, specs)]
-            return [plan_layout(*t, p, replicas, s) for t, p, s in zip(types, chosen, specs)]
+                return [per_replica_layout(*t, replicas, s) for t, s in zip(types, specs)]
+            each = zip(paths, types, chosen, specs)
+            return [choose_layout(path, *t, p, replicas, s) for path, t, p, s in each]
 
         storage = self._empty_storage(request.name, plan, request.aggregation)
         if not initial.is_abstract:

@@ -11,10 +11,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from replicax.collectives import packing
-from replicax.core.mesh import ReplicaMesh, outside_user_mesh
+from replicax.core.arrays import Shape
+from replicax.core.mesh import ReplicaMesh, cached_per_mesh, outside_user_mesh
 from replicax.variables.layout import Layout
 
 # Fewer arrays than this gain too little to pay for compiling the moves in and out of a pack.
@@ -27,7 +29,7 @@ def default_packs(layouts: Sequence[Layout]) -> list[list[int]]:
 
 
 def _can_pack(layout: Layout) -> bool:
-    return layout.is_mirrored and jnp.issubdtype(layout.dtype, jnp.floating)
+    return not layout.spec and not layout.per_replica and jnp.issubdtype(layout.dtype, jnp.floating)
 
 
 class Packing:
@@ -48,8 +50,8 @@ class Packing:
 
     @classmethod
     def of(cls, layouts: Sequence[Layout], replicas: ReplicaMesh) -> "Packing | None":
-        """None where it would not pay."""
-        if len(layouts) < SMALLEST_PACK or replicas.other_axes:
+        """Packs arrays that are whole on each device. None where it would not pay."""
+        if len(layouts) < SMALLEST_PACK:
             return None
         asked = collections.defaultdict(list)
         for i, layout in reversed(list(enumerate(layouts))):
@@ -88,24 +90,34 @@ class Packing:
         return self._in_order(members, buffers)
 
     def _on_this_host(self, fn: Callable[..., Any], inputs: Any, *static: Any) -> list[jax.Array]:
-        replicas = self.replicas
-        local = everywhere = replicas.replicated
-        if not everywhere.is_fully_addressable:
-            local = NamedSharding(replicas.mesh.local_mesh, PartitionSpec())
-        if fn not in replicas.cache:
-            compiled = jax.jit(fn, static_argnums=range(1, len(static) + 1), out_shardings=local)
-            replicas.cache[fn] = outside_user_mesh(compiled)
+        everywhere = self.replicas.replicated
+        local, compiled = _compiled_for_this_host(self.replicas, fn, len(static))
         with jax.core.eval_context():
             if local is everywhere:
-                return replicas.cache[fn](inputs, *static)
-            return _seen_on(everywhere, replicas.cache[fn](_seen_on(local, inputs), *static))
+                return compiled(inputs, *static)
+            return _seen_on(everywhere, compiled(_seen_on(local, inputs), *static))
+
+
+@cached_per_mesh
+def _compiled_for_this_host(
+    replicas: ReplicaMesh, fn: Callable[..., list[jax.Array]], num_static: int
+) -> tuple[NamedSharding, Callable[..., list[jax.Array]]]:
+    local = replicas.replicated
+    if not local.is_fully_addressable:
+        # `Mesh.local_mesh` fails where the hosts' devices interleave, as on most TPU pods.
+        devices = [d for d in replicas.mesh.devices.flat if d in local.addressable_devices]
+        local = NamedSharding(Mesh(np.array(devices), ("local",)), PartitionSpec())
+    compiled = jax.jit(fn, static_argnums=range(1, num_static + 1), out_shardings=local)
+    return local, outside_user_mesh(compiled)
 
 
 def _pack_each(members: Sequence[Sequence[jax.Array]]) -> list[jax.Array]:
     return list(map(packing.pack, members))
 
 
-def _unpack_each(packs: Sequence[jax.Array], shapes: Sequence[Any], platform: str) -> list[Any]:
+def _unpack_each(
+    packs: Sequence[jax.Array], shapes: Sequence[Sequence[Shape]], platform: str
+) -> list[jax.Array]:
     return [
         packing.member(pack, start, shape, platform)
         for pack, each in zip(packs, shapes)

@@ -1,5 +1,6 @@
-"""Partitioners: from an array's shape and dtype to the number of shards on each axis."""
+"""Partitioners: from an array's shape and dtype to its shard counts, or from its path to a spec."""
 
+import abc
 import collections
 import dataclasses
 import math
@@ -8,7 +9,8 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import jax
-import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
 
 from replicax.core import arrays
 from replicax.core.context import current
@@ -18,10 +20,20 @@ from replicax.core.counts import require_count
 class Partitioner(Protocol):
     """Gives an array's shard count on each axis, such as [4, 1]. A plain function will do."""
 
-    def __call__(self, shape: Sequence[int], dtype: Any, axis: int = 0) -> list[int]: ...
+    def __call__(self, shape: Sequence[int], dtype: DTypeLike, axis: int = 0) -> list[int]: ...
 
 
-def _require_positive(**values: Any) -> None:
+class PathPartitioner(abc.ABC):
+    """Chooses by an array's place in its pytree, and can name any axis of the mesh."""
+
+    @abc.abstractmethod
+    def choose(
+        self, path: str, shape: arrays.Shape, dtype: DTypeLike
+    ) -> PartitionSpec | Partitioner | None:
+        """The spec of the array at a path such as "layers/0/kernel", or who else decides."""
+
+
+def _require_positive(**values: int | None) -> None:
     for name, value in values.items():
         require_count(name, value)
 
@@ -32,8 +44,8 @@ def _counts(shape: Sequence[int], axis: int, count: int, limit: int | None = Non
     return list(arrays.with_length([1] * len(shape), axis, int(count)))
 
 
-def _num_bytes(shape: Sequence[int], dtype: Any, bytes_per_string: int) -> int:
-    dtype = dtype if hasattr(dtype, "name") else jnp.dtype(dtype)
+def _num_bytes(shape: Sequence[int], dtype: DTypeLike, bytes_per_string: int) -> int:
+    dtype = arrays.as_dtype(dtype)
     is_string = getattr(dtype, "kind", None) in ("O", "S", "U")
     return math.prod(shape) * (bytes_per_string if is_string else dtype.itemsize)
 
@@ -41,6 +53,9 @@ def _num_bytes(shape: Sequence[int], dtype: Any, bytes_per_string: int) -> int:
 @dataclasses.dataclass(frozen=True)
 class FixedShardsPartitioner:
     """`num_shards` shards, or one for each row where there are fewer rows.
+
+    Args:
+        num_shards: At least 1.
 
     >>> rx.FixedShardsPartitioner(2)((8, 16), jnp.float32)
     [2, 1]
@@ -51,13 +66,18 @@ class FixedShardsPartitioner:
     def __post_init__(self) -> None:
         _require_positive(num_shards=self.num_shards)
 
-    def __call__(self, shape: Sequence[int], dtype: Any, axis: int = 0) -> list[int]:
+    def __call__(self, shape: Sequence[int], dtype: DTypeLike, axis: int = 0) -> list[int]:
         return _counts(shape, axis, self.num_shards)
 
 
 @dataclasses.dataclass(frozen=True)
 class MinSizePartitioner:
     """A shard for every `min_shard_bytes`, rounded up, and at most `max_shards`.
+
+    Args:
+        min_shard_bytes: The size from which an array gets a further shard.
+        max_shards: The most shards of one array.
+        bytes_per_string: The size to assume for a string.
 
     >>> rx.MinSizePartitioner(min_shard_bytes=16, max_shards=10)((9,), jnp.float32)
     [3]
@@ -70,7 +90,7 @@ class MinSizePartitioner:
     def __post_init__(self) -> None:
         _require_positive(**vars(self))
 
-    def __call__(self, shape: Sequence[int], dtype: Any, axis: int = 0) -> list[int]:
+    def __call__(self, shape: Sequence[int], dtype: DTypeLike, axis: int = 0) -> list[int]:
         total = _num_bytes(shape, dtype, self.bytes_per_string)
         return _counts(shape, axis, -(-total // self.min_shard_bytes), self.max_shards)
 
@@ -78,6 +98,11 @@ class MinSizePartitioner:
 @dataclasses.dataclass(frozen=True)
 class MaxSizePartitioner:
     """The fewest shards of whole rows that stay within `max_shard_bytes`, up to `max_shards`.
+
+    Args:
+        max_shard_bytes: The size that a shard exceeds only if one row does, or for `max_shards`.
+        max_shards: The most shards of one array, or None for no limit.
+        bytes_per_string: The size to assume for a string.
 
     >>> rx.MaxSizePartitioner(max_shard_bytes=36)((10, 3), jnp.float32)
     [4, 1]
@@ -90,7 +115,7 @@ class MaxSizePartitioner:
     def __post_init__(self) -> None:
         _require_positive(**{k: v for k, v in vars(self).items() if (k, v) != ("max_shards", None)})
 
-    def __call__(self, shape: Sequence[int], dtype: Any, axis: int = 0) -> list[int]:
+    def __call__(self, shape: Sequence[int], dtype: DTypeLike, axis: int = 0) -> list[int]:
         axis = arrays.checked_axis(axis, shape, "partitioner")
         row = _num_bytes(arrays.with_length(shape, axis, 1), dtype, self.bytes_per_string)
         rows_per_shard = max(1, self.max_shard_bytes // max(row, 1))
@@ -100,6 +125,13 @@ class MaxSizePartitioner:
 def fixed_size_partitioner(num_shards: int, axis: int = 0) -> Partitioner:
     """Like `FixedShardsPartitioner`, with the axis chosen here.
 
+    Args:
+        num_shards: At least 1.
+        axis: The axis to shard, which may count from the end.
+
+    Returns:
+        A partitioner.
+
     >>> rx.fixed_size_partitioner(3, axis=1)((10, 6), jnp.float32)
     [1, 3]
     """
@@ -107,7 +139,7 @@ def fixed_size_partitioner(num_shards: int, axis: int = 0) -> Partitioner:
         raise TypeError(f"`axis` must be an int, but is {axis!r}.")
     fixed, chosen = FixedShardsPartitioner(num_shards), axis
 
-    def partition(shape: Sequence[int], dtype: Any, axis: int = 0) -> list[int]:
+    def partition(shape: Sequence[int], dtype: DTypeLike, axis: int = 0) -> list[int]:
         return fixed(shape, dtype, chosen)
 
     return partition
@@ -123,11 +155,13 @@ class FullyShardedPartitioner:
     [1, 8, 1]
     """
 
-    def __call__(self, shape: Sequence[int], dtype: Any, axis: int = 0) -> list[int]:
+    def __call__(self, shape: Sequence[int], dtype: DTypeLike, axis: int = 0) -> list[int]:
         count = current.strategy.num_replicas_in_sync if current.strategy else jax.device_count()
-        return self._split(shape, count) if len(shape) else []
+        return self._best_counts(shape, count) if len(shape) else []
 
-    def _split(self, shape: Sequence[int], count: int, taken: Sequence[int] = ()) -> list[int]:
+    def _best_counts(
+        self, shape: Sequence[int], count: int, taken: Sequence[int] = ()
+    ) -> list[int]:
         def cost(axis: int) -> tuple[bool, float, bool, int]:
             length = max(shape[axis], 1)
             growth = -(-length // count) * count / length
@@ -141,14 +175,20 @@ class FullyShardedPartitioner:
 class _FullyShardedLayers(FullyShardedPartitioner):
     """For an array whose axis 0 counts layers, and must stay whole."""
 
-    def _split(self, shape: Sequence[int], count: int, taken: Sequence[int] = ()) -> list[int]:
+    def _best_counts(
+        self, shape: Sequence[int], count: int, taken: Sequence[int] = ()
+    ) -> list[int]:
         one_layer = shape[1:]
-        rest = super()._split(one_layer, count, [axis - 1 for axis in taken]) if one_layer else []
+        rest = (
+            super()._best_counts(one_layer, count, [axis - 1 for axis in taken])
+            if one_layer
+            else []
+        )
         return [1, *rest]
 
 
 def sparing_stacked_layers(
-    chosen: Sequence[Any], paths: Sequence[tuple[Any, ...]], shapes: Sequence[arrays.Shape]
+    chosen: Sequence[Any], paths: Sequence[jax.tree_util.KeyPath], shapes: Sequence[arrays.Shape]
 ) -> list[Any]:
     """The partitioners of a pytree's arrays, told which of them are stacked layers.
 
@@ -175,14 +215,18 @@ def sparing_stacked_layers(
     ]
 
 
-def choose_shards(
-    partitioner: Any, shape: Sequence[int], dtype: Any, num_devices: int, taken: Sequence[int] = ()
-) -> tuple[int, int]:
-    """The checked axis and shard count for one array. `taken` axes are best left alone."""
+def shard_counts(
+    partitioner: Partitioner | None,
+    shape: Sequence[int],
+    dtype: DTypeLike,
+    num_devices: int,
+    taken: Sequence[int] = (),
+) -> arrays.Shape:
+    """The checked count for each axis, or () for one shard. `taken` axes are best left alone."""
     if partitioner is None or not len(shape) or arrays.is_key(dtype):
-        return 0, 1
+        return ()
     if isinstance(partitioner, FullyShardedPartitioner):
-        counts: Any = partitioner._split(shape, num_devices, taken)
+        counts: Any = partitioner._best_counts(shape, num_devices, taken)
     else:
         counts = partitioner(tuple(shape), dtype)
     valid = hasattr(counts, "__len__") and len(counts) == len(shape)
@@ -191,17 +235,27 @@ def choose_shards(
             f"The partitioner gave {counts!r} for shape {tuple(shape)}. It must give one shard "
             "count of at least 1 for each axis, such as [4, 1]."
         )
-    split = [axis for axis, count in enumerate(counts) if count > 1] or [0]
-    if len(split) > 1:
+    counts = tuple(max(1, min(int(count), length)) for count, length in zip(counts, shape))
+    return counts if max(counts) > 1 else ()
+
+
+def choose_shards(
+    partitioner: Partitioner | None, shape: Sequence[int], dtype: DTypeLike, num_servers: int
+) -> tuple[int, int]:
+    """The axis and the shard count of an array on parameter servers, which shard only one axis."""
+    counts = shard_counts(partitioner, shape, dtype, num_servers)
+    sharded = [(axis, count) for axis, count in enumerate(counts) if count > 1]
+    if len(sharded) > 1:
         raise ValueError(
-            f"The partitioner gave {list(counts)} for shape {tuple(shape)}, but only one axis can "
-            "be split. For more, shard the array over further axes of your own `mesh=`."
+            f"The partitioner gave {list(counts)} for shape {tuple(shape)}, but on parameter "
+            "servers only one axis can be split. Give 1 for all other axes."
         )
-    return split[0], max(1, min(int(counts[split[0]]), shape[split[0]]))
+    return sharded[0] if sharded else (0, 1)
 
 
-def require_partitioner(partitioner: Any, argument: str) -> None:
-    if partitioner is not None and (not callable(partitioner) or isinstance(partitioner, type)):
+def require_partitioner(partitioner: object, argument: str) -> None:
+    is_function = callable(partitioner) and not isinstance(partitioner, type)
+    if not (is_function or partitioner is None or isinstance(partitioner, PathPartitioner)):
         raise TypeError(
             f"`{argument}` must be a partitioner, such as `rx.FixedShardsPartitioner(4)`, but is "
             f"{partitioner!r}."

@@ -1,24 +1,23 @@
 """Reads and writes some rows of a table, sharded or not, without moving the rest."""
 
-from typing import Any
+import itertools
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from replicax.collectives import ops
-from replicax.collectives.group import Group
 from replicax.core import arrays
 from replicax.core.context import current
 from replicax.core.enums import ReduceOp
 from replicax.core.mesh import ReplicaMesh
 from replicax.variables import conversions, shard_ops
 from replicax.variables.buffers import BufferStorage
-from replicax.variables.layout import Split
+from replicax.variables.layout import DimShardings, whole_shape_of
 from replicax.variables.trace_state import active_trace
 
 
-def take(table: jax.Array, ids: jax.Array, fill: Any = None, axis: int = 0) -> jax.Array:
+def take(table: jax.Array, ids: jax.Array, fill: int | None = None, axis: int = 0) -> jax.Array:
     """`table[ids]`, with `fill` (by default NaN) for an id that is negative or too large."""
     kept = [i for i in range(table.ndim) if i != axis]
     # Unlike `jnp.take`, this depends on the table even with no ids, so an empty replica's
@@ -32,44 +31,51 @@ def take(table: jax.Array, ids: jax.Array, fill: Any = None, axis: int = 0) -> j
     return lax.gather(table, ids[..., None], dimensions, sizes, mode="fill", fill_value=fill)
 
 
-def local_ids(ids: jax.Array, split: Split | None, replicas: ReplicaMesh, axis: int = 0) -> Any:
-    """Each id's place in this replica's block; past its end for an id that is not in it."""
-    if split is None or split.axis != axis:
+def local_ids(
+    ids: jax.Array, dims: DimShardings, replicas: ReplicaMesh, axis: int = 0
+) -> jax.Array:
+    """Each id's place in this replica's shard; past its end for an id that is not in it."""
+    dim = next((dim for dim in dims if dim.axis == axis), None)
+    if dim is None:
         return ids
-    place = ids - shard_ops.first_row(split, replicas)
-    is_here = (place >= 0) & (place < split.block_length) & (ids < split.length)
-    return jnp.where(is_here, place, split.block_length)
+    place = ids - shard_ops.first_index(dim, replicas)
+    is_here = (place >= 0) & (place < dim.shard_length) & (ids < dim.length)
+    return jnp.where(is_here, place, dim.shard_length)
 
 
 def take_shared(
-    block: jax.Array, split: Split | None, replicas: ReplicaMesh, ids: jax.Array, axis: int = 0
+    shard: jax.Array, dims: DimShardings, replicas: ReplicaMesh, ids: jax.Array, axis: int = 0
 ) -> jax.Array:
     """The rows for a vector of ids that all replicas share; zeros for an id out of range."""
-    found = take(block, local_ids(ids, split, replicas, axis), 0, axis)
-    if split is None:
-        return found
-    if split.axis != axis:
-        return shard_ops.gather(found, split, replicas)
-    group = Group.of(replicas, split.ways)
-    return group.agreed(ops.all_reduce(ReduceOp.SUM, found, group).astype(block.dtype))
+    found = take(shard, local_ids(ids, dims, replicas, axis), 0, axis)
+    along = tuple(dim for dim in dims if dim.axis == axis)
+    found = shard_ops.all_reduce(ReduceOp.SUM, found, along, replicas).astype(shard.dtype)
+    if across := tuple(dim for dim in dims if dim.axis != axis):
+        return shard_ops.gather(found, across, replicas)
+    return shard_ops.same_on_all(found, along, replicas)
 
 
-def take_own(block: jax.Array, split: Split, replicas: ReplicaMesh, ids: jax.Array) -> jax.Array:
+def take_own(
+    shard: jax.Array, dims: DimShardings, replicas: ReplicaMesh, ids: jax.Array
+) -> jax.Array:
     """The rows for this replica's own ids. Only ids and rows travel."""
-    group = Group.of(replicas, split.ways)
-    flat = ids.reshape(ids.size)
+    groups, flat = shard_ops.groups_of(dims, replicas), ids.reshape(ids.size)
     longest = max(active_trace().lengths(flat) or [flat.size])
-    row_shape = arrays.with_length(block.shape, split.axis, split.length)[1:]
+    num_rows, *row_shape = whole_shape_of(shard.shape, dims)
     if longest == 0:
-        return jnp.zeros((*ids.shape, *row_shape), block.dtype)
-    asked = ops.all_gather(arrays.pad_to(flat, (longest,)), group)
-    found = take(shard_ops.shared_by_copies(block, group), local_ids(asked, split, replicas), 0)
-    if split.axis == 0:
-        own = ops.reduce_scatter(ReduceOp.SUM, found, group).astype(block.dtype)
-    else:
-        own = ops.all_to_all(found, group, 0, split.axis)
-    own = arrays.crop_to(own, (flat.size, *row_shape))
-    num_rows = split.length if split.axis == 0 else block.shape[0]
+        return jnp.zeros((*ids.shape, *row_shape), shard.dtype)
+    asked = arrays.pad_to(flat, (longest,))
+    for _, group in groups:
+        asked = ops.all_gather(asked, group)
+    table = shard_ops.shared_by_copies(shard, dims, replicas)
+    found = take(table, local_ids(asked, dims, replicas), 0)
+    # The rows go back the way that the ids came.
+    for axis, group in reversed(groups):
+        if axis == 0:
+            found = ops.reduce_scatter(ReduceOp.SUM, found, group).astype(shard.dtype)
+        else:
+            found = ops.all_to_all(found, group, 0, axis)
+    own = arrays.crop_to(found, (flat.size, *row_shape))
     return _flag_missing(own, flat, num_rows).reshape(*ids.shape, *row_shape)
 
 
@@ -83,34 +89,45 @@ def _flag_missing(found: jax.Array, ids: jax.Array, num_rows: int) -> jax.Array:
 def look_up(storage: BufferStorage, ids: jax.Array) -> jax.Array:
     """The rows `ids` of a Variable of one array, in any context."""
     (layout,), replicas = storage.layouts, storage.replicas
-    split = layout.split
-    if split is None or replicas is None:
+    if not layout.sharded_dims or replicas is None:
         return take(storage.read()[0], ids)
     if current.in_step:
-        return take_own(storage.stored_arrays()[0], split, replicas, ids)
+        return take_own(storage.stored_arrays()[0], layout.sharded_dims, replicas, ids)
     flat = ids.reshape(ids.size)
     found = _flag_missing(_read_shared(storage, flat, 0), flat, layout.shape[0])
     return found.reshape(*ids.shape, *layout.shape[1:])
 
 
-def read_range(storage: BufferStorage, axis: int, start: int, size: int) -> jax.Array:
-    """`size` entries from `start` along `axis`, of a Variable of one array."""
-    if storage.layouts[0].split is None:
-        return lax.slice_in_dim(storage.stored_arrays()[0], start, start + size, axis=axis)
-    return _read_shared(storage, jnp.arange(start, start + size), axis)
+def read_shards(storage: BufferStorage) -> list[jax.Array]:
+    """The partitioner's shards of a Variable of one array, in row-major order."""
+    (layout,) = storage.layouts
+    ranges = {
+        axis: list(itertools.pairwise([0, *itertools.accumulate(arrays.balanced_sizes(length, n))]))
+        for axis, (length, n) in enumerate(zip(layout.shape, layout.shard_counts))
+        if n > 1
+    }
+    if not ranges:
+        return storage.read()
+    first, *rest = ranges
+    shards = [_read_range(storage, first, *ends) for ends in ranges[first]]
+    for axis in rest:
+        shards = [lax.slice_in_dim(x, *ends, axis=axis) for x in shards for ends in ranges[axis]]
+    return shards
+
+
+def _read_range(storage: BufferStorage, axis: int, start: int, stop: int) -> jax.Array:
+    if not storage.layouts[0].sharded_dims:
+        return lax.slice_in_dim(storage.read()[0], start, stop, axis=axis)
+    return _read_shared(storage, jnp.arange(start, stop), axis)
 
 
 def _read_shared(storage: BufferStorage, ids: jax.Array, axis: int) -> jax.Array:
     (layout,), replicas = storage.layouts, storage.replicas
     assert replicas is not None
     (stored,) = storage.stored_arrays()
-
-    def read(block: jax.Array, ids: jax.Array) -> jax.Array:
-        return take_shared(block, layout.split, replicas, ids, axis)
-
     if current.in_step:
-        return read(stored, ids)
+        return take_shared(stored, layout.sharded_dims, replicas, ids, axis)
     if current.trace_state is None:
         replicas.hosts.announce(f"read {ids.size} rows of {storage.job_name}", [ids])
         ids = replicas.place(ids, replicas.replicated)
-    return conversions.over_shards(read, layout, replicas, "rows", axis)(stored, ids)
+    return conversions.over_shards(replicas, take_shared, layout, axis=axis)(stored, ids)

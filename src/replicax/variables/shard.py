@@ -5,59 +5,65 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from replicax.core import arrays
 from replicax.core.context import current
 from replicax.core.mesh import ReplicaMesh
 from replicax.variables import shard_ops
-from replicax.variables.layout import Split
+from replicax.variables.layout import DimShardings
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Shard:
-    """One replica's block of an array. As a gradient, it is already summed over the replicas."""
+    """One replica's shard of an array. As a gradient, it is already summed over the replicas."""
 
-    array: Any
-    # The axis counts from the end, so that it stays right when a loop takes off the layer axis.
-    from_end: Split = dataclasses.field(metadata={"static": True})
+    array: jax.Array
+    # Axes count from the end, so that they stay right when a loop takes off the layer axis.
+    from_end: DimShardings = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, block: Any, split: Split) -> "Shard":
-        return cls(block, dataclasses.replace(split, axis=split.axis - block.ndim))
+    def of(cls, array: jax.Array, dims: DimShardings) -> "Shard":
+        return cls(array, _shifted(dims, -array.ndim))
 
     @property
-    def split(self) -> Split:
-        axis, shape = self.from_end.axis, self.array.shape
-        if len(shape) < -axis or shape[axis] != self.from_end.block_length:
-            raise ValueError(
-                f"This shard, now of shape {shape}, has lost the axis of length "
-                f"{self.from_end.length} that it is split on. To loop over stacked layers, split "
-                "them on another axis, such as with `rx.fixed_size_partitioner(n, axis=-1)`."
-            )
-        return dataclasses.replace(self.from_end, axis=axis + len(shape))
+    def dims(self) -> DimShardings:
+        shape = self.array.shape
+        for dim in self.from_end:
+            if len(shape) < -dim.axis or shape[dim.axis] != dim.shard_length:
+                raise ValueError(
+                    f"This shard, now of shape {shape}, has lost the axis of length {dim.length} "
+                    "that it is split on. To loop over stacked layers, split them on another "
+                    "axis, such as with `rx.fixed_size_partitioner(n, axis=-1)`."
+                )
+        return _shifted(self.from_end, len(shape))
 
     @property
     def shape(self) -> arrays.Shape:
         return self.array.shape
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         return self.array.dtype
 
-    def astype(self, dtype: Any) -> "Shard":
+    def astype(self, dtype: DTypeLike) -> "Shard":
         return Shard(self.array.astype(dtype), self.from_end)
 
-    def __getitem__(self, layer: Any) -> "Shard":
-        if isinstance(layer, tuple) or self.array.ndim == -self.from_end.axis:
+    def __getitem__(self, layer: int | slice | jax.Array) -> "Shard":
+        if isinstance(layer, tuple) or self.array.ndim == -self.from_end[0].axis:
             raise ValueError(
                 "A shard can only be indexed on a leading axis that it is not split on. Call "
                 "`rx.unshard` first, or split it on another axis."
             )
         return Shard(self.array[layer], self.from_end)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.array, dtype=dtype, copy=copy)
+
+
+def _shifted(dims: DimShardings, by: int) -> DimShardings:
+    return tuple(dataclasses.replace(dim, axis=dim.axis + by) for dim in dims)
 
 
 def step_replicas(caller: str) -> ReplicaMesh:
@@ -67,10 +73,16 @@ def step_replicas(caller: str) -> ReplicaMesh:
 
 
 def unshard(tree: Any) -> Any:
-    """Gathers the shards in a part of `Variable.local`. Whole arrays pass through.
+    """Gathers the shards in `Variable.local`, or in a subtree of it. Whole arrays pass through.
 
     Call it for one layer at a time, inside `jax.checkpoint`, and only that layer is ever whole.
     Gradients with respect to the shards arrive summed over replicas; the `Optimizer` knows it.
+
+    Args:
+        tree: A pytree of shards and arrays, inside a step.
+
+    Returns:
+        The same pytree, with a whole array in place of each shard.
 
     >>> strategy = rx.MirroredStrategy(jax.devices()[:2])
     >>> with strategy.scope():
@@ -84,6 +96,6 @@ def unshard(tree: Any) -> Any:
         if not isinstance(leaf, Shard):
             return leaf
         replicas = step_replicas("unshard")
-        return shard_ops.gather(leaf.array, leaf.split, replicas)
+        return shard_ops.gather(leaf.array, leaf.dims, replicas)
 
     return jax.tree.map(gather, tree, is_leaf=lambda node: isinstance(node, Shard))

@@ -45,7 +45,7 @@ class _DeviceArray:
         self, array: jax.Array, layout: Layout, storage: BufferStorage, hosts: Hosts, turn: int
     ):
         sharding = array.sharding
-        if layout.split and storage.replicas:
+        if layout.sharded_dims and storage.replicas:
             sharding = layout.sharding(storage.replicas)
         self.shape, self.dtype = bits_type(layout)
         self.block_shape = _shard_shape(sharding, layout)

@@ -149,7 +149,7 @@ class TraceState:
         """The storage's arrays at the start of the trace."""
         whole = not self.is_step and storage.replicas
         shapes = [
-            layout.stored_shape(whole) if whole else layout.block_shape
+            layout.stored_shape(whole) if whole else layout.shard_shape
             for layout in storage.layouts
         ]
         types = tuple(zip(shapes, (layout.dtype for layout in storage.layouts)))

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
+import numpy as np
 
 from replicax.core import arrays, html
 from replicax.core.devices import device_name
@@ -15,7 +15,7 @@ from replicax.variables.storage import state_lock
 from replicax.variables.structure import Structure
 
 
-def num_bytes(shape: arrays.Shape, dtype: Any) -> int:
+def num_bytes(shape: arrays.Shape, dtype: np.dtype) -> int:
     return math.prod(shape) * dtype.itemsize
 
 
@@ -45,7 +45,7 @@ def placement(storage: BufferStorage) -> str:
     kind = "mirrored"
     if any(layout.per_replica for layout in storage.layouts):
         kind = "sync-on-read"
-    elif any(layout.split or layout.model_spec for layout in storage.layouts):
+    elif any(layout.spec for layout in storage.layouts):
         kind = "sharded"
     return f"{kind} on {html.counted(storage.replicas.size, 'replica')}"
 
@@ -60,20 +60,23 @@ def index_text(axis: int, start: int, stop: int) -> html.Html:
 
 def variable_html(name: str, structure: Structure, storage: BufferStorage) -> str:
     """A row for each replica of a single array, or for each array of a pytree."""
-    parts = [_by_replica(storage) if structure.is_single else _by_array(structure, storage)]
+    sections = [_by_replica(storage) if structure.is_single else _by_array(structure, storage)]
     size = html.format_bytes(sum(bytes_per_device(storage, layout) for layout in storage.layouts))
-    parts.append(
+    sections.append(
         html.note(f"{size} per device" + ", once it has a value" * (not has_value(storage)))
     )
-    return html.card(name, f"{contents(structure, storage.layouts)}, {placement(storage)}", *parts)
+    return html.card(
+        name, f"{contents(structure, storage.layouts)}, {placement(storage)}", *sections
+    )
 
 
 def _by_array(structure: Structure, storage: BufferStorage) -> html.Html:
     rows = []
     for index, layout in enumerate(storage.layouts[: html.MOST_ROWS]):
-        held, split = bytes_per_device(storage, layout), layout.split
-        cuts = [f"axis {split.axis} in {split.ways}"] if split else []
-        cuts += [f"axis {i} over {name!r}" for i, name in enumerate(layout.model_spec) if name]
+        held = bytes_per_device(storage, layout)
+        cuts = [f"axis {dim.axis} in {dim.num_shards}" for dim in layout.sharded_dims]
+        for i, axes in enumerate(layout.spec):
+            cuts += [f"axis {i} over {x.name!r}" for x in axes if not x.counts_replicas]
         rows.append(
             (
                 path_of(structure, index),
@@ -94,19 +97,21 @@ def _by_replica(storage: BufferStorage) -> html.Html:
         if replicas is None:
             values = "" if stored is None else first_values(stored, layout.shape)
             return html.table(("values",), [(values,)])
-        blocks = {}
-        if stored is not None and not layout.model_spec:
-            blocks = dict(zip(replicas.local_devices, replicas.local_shards(stored)))
+        shards = {}
+        if stored is not None and not layout.uses_other_axes:
+            shards = dict(zip(replicas.local_devices, replicas.local_shards(stored)))
         rows = []
         for i in shown_replicas(replicas):
-            shape, part = (1,) * layout.per_replica + layout.shape, (html.bar(0, 1, 1), "all")
-            if split := layout.split:
-                own = split.rows_of(i)
-                shape = arrays.with_length(shape, split.axis, len(own))
-                part = (
-                    html.bar(own.start, own.stop, split.length),
-                    index_text(split.axis, own.start, own.stop),
+            shape, holds = (1,) * layout.per_replica + layout.shape, (html.bar(0, 1, 1), "all")
+            if own := {dim.axis: dim.indices_on(i) for dim in layout.sharded_dims}:
+                shape = tuple(len(own.get(axis, range(n))) for axis, n in enumerate(shape))
+                axis, first = next(iter(own.items()))
+                ends = (
+                    f"{own[a].start}:{own[a].stop}" if a in own else ":"
+                    for a in range(max(own) + 1)
                 )
-            values = first_values(blocks.get(i), shape) if blocks else ""
-            rows.append((i, devices_of(replicas, i), *part, values))
+                bar = html.bar(first.start, first.stop, layout.shape[axis])
+                holds = (bar, html.code(f"[{', '.join(ends)}]"))
+            values = first_values(shards.get(i), shape) if shards else ""
+            rows.append((i, devices_of(replicas, i), *holds, values))
     return html.table(("replica", "device", "holds", "", "values"), rows, replicas.size)

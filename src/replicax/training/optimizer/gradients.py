@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from replicax.collectives import packing
 from replicax.collectives.group import Group
@@ -15,11 +16,11 @@ from replicax.training.optimizer import sparse
 from replicax.training.optimizer.partitioning import LocalShard
 from replicax.variables import shard_ops
 from replicax.variables.embedding import IndexedSlices, checked_ids, flat_slices
-from replicax.variables.layout import Layout, Split
+from replicax.variables.layout import DimShardings, Layout
 from replicax.variables.shard import Shard
 
 
-def checked(gradient: Any, layout: Layout, label: str) -> Any:
+def checked(gradient: Any, layout: Layout, label: str) -> jax.Array | LocalShard | IndexedSlices:
     """The gradient in the parameter's dtype: an array, a LocalShard or flat IndexedSlices."""
     what = f"The gradient of {label}"
     if gradient is None:
@@ -31,9 +32,9 @@ def checked(gradient: Any, layout: Layout, label: str) -> Any:
         values, ids = flat_slices(IndexedSlices(gradient.values, ids))
         return IndexedSlices(_typed(values, (len(ids), *layout.shape[1:]), layout, what), ids)
     if isinstance(gradient, Shard):
-        if gradient.split != layout.split:
+        if gradient.dims != layout.sharded_dims:
             raise ValueError(f"{what} is the shard of another array. Use its own `.local`.")
-        return LocalShard(_typed(gradient.array, layout.block_shape, layout, what), gradient.split)
+        return LocalShard(_typed(gradient.array, layout.shard_shape, layout, what), gradient.dims)
     if isinstance(gradient, (dict, tuple, zip)):
         raise ValueError(
             f"{what} is a {type(gradient).__name__}, so it does not have the structure of the "
@@ -42,7 +43,7 @@ def checked(gradient: Any, layout: Layout, label: str) -> Any:
     return _typed(arrays.as_array(gradient, what), layout.shape, layout, what)
 
 
-def _typed(x: Any, shape: arrays.Shape, layout: Layout, what: str) -> jax.Array:
+def _typed(x: jax.Array, shape: arrays.Shape, layout: Layout, what: str) -> jax.Array:
     if x.shape != shape:
         raise ValueError(
             f"{what} has shape {x.shape}, but needs {shape}. Differentiate with respect to the "
@@ -52,9 +53,13 @@ def _typed(x: Any, shape: arrays.Shape, layout: Layout, what: str) -> jax.Array:
 
 
 def summed(
-    gradients: Sequence[Any], splits: Sequence[Split | None], replicas: ReplicaMesh, wire_dtype: Any
+    gradients: Sequence[Any],
+    layouts: Sequence[Layout],
+    wanted: Sequence[DimShardings],
+    replicas: ReplicaMesh,
+    wire_dtype: DTypeLike | None,
 ) -> list[Any]:
-    """Each sum as a whole array, as a LocalShard where `splits` has one, or as distinct Rows."""
+    """Each sum as a whole array, as a LocalShard where one is `wanted`, or as distinct Rows."""
     group = Group.of(replicas)
     dense = [i for i, g in enumerate(gradients) if not isinstance(g, (LocalShard, IndexedSlices))]
     # With no dense gradient, the note still proves that all replicas get here.
@@ -66,9 +71,10 @@ def summed(
     for i in reversed(range(len(gradients))):  # The backward pass ends with the first layer.
         if isinstance(gradients[i], IndexedSlices):
             results[i] = sparse.summed_rows(gradients[i], group)
-        elif i in local and (split := splits[i]) is not None:
-            block = shard_ops.sum_and_take(local.pop(i), split, replicas)
-            results[i] = LocalShard(block.astype(gradients[i].dtype), split)
-    for i, total in zip(local, packing.sum_all(list(local.values()), group)):
+        elif i in local and wanted[i]:
+            shard = shard_ops.sum_and_take(local.pop(i), wanted[i], replicas)
+            results[i] = LocalShard(shard.astype(gradients[i].dtype), wanted[i])
+    whole = {n for n, i in enumerate(local) if not layouts[i].uses_other_axes}
+    for i, total in zip(local, packing.sum_all(list(local.values()), group, whole)):
         results[i] = total.astype(gradients[i].dtype)
     return results

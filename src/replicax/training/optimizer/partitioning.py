@@ -5,6 +5,7 @@ This is what the compiler's partitioner does, but inside a step, so that it also
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,15 +15,14 @@ from jax import lax
 from jax.extend import core as jex
 
 from replicax import jaxprs
-from replicax.collectives import combining, ops
-from replicax.collectives.group import Group
+from replicax.collectives import ops
 from replicax.core import arrays, jax_compat
 from replicax.core.enums import ReduceOp
-from replicax.core.mesh import ReplicaMesh
+from replicax.core.mesh import MeshAxis, ReplicaMesh
 from replicax.jaxprs.markers import Note, mark
 from replicax.jaxprs.sharding_rules import ShardedDim, ShardingRule, sharding_rule
 from replicax.variables import shard_ops
-from replicax.variables.layout import Split
+from replicax.variables.layout import DimSharding, DimShardings, shard_shape_of
 
 
 @dataclasses.dataclass(eq=False)
@@ -30,34 +30,34 @@ class LocalShard:
     """This replica's shard of an array. Its padding may hold anything."""
 
     array: jax.Array
-    split: Split
-    merged: tuple[int, int] = (1, 1)  # A ShardedDim's `outer` and `inner`.
-
-    @property
-    def cut(self) -> ShardedDim:
-        return ShardedDim(self.split.axis, *self.merged)
+    dims: DimShardings
+    merged: tuple[int, int] = (1, 1)  # A ShardedDim's `outer` and `inner`, if there is one dim.
 
     @property
     def whole_shape(self) -> arrays.Shape:
-        length = self.cut.outer * self.split.length * self.cut.inner
-        return arrays.with_length(self.array.shape, self.split.axis, length)
+        lengths = {dim.axis: dim.length * math.prod(self.merged) for dim in self.dims}
+        return tuple(lengths.get(axis, length) for axis, length in enumerate(self.array.shape))
 
 
 @dataclasses.dataclass(eq=False)
 class _PartialSum:
-    """This replica's term of a sum over `ways` replicas. Terms add up before one all-reduce."""
+    """This replica's term of a sum over the shards of `dims`. Terms add up before an all-reduce."""
 
     array: jax.Array
-    ways: int
+    dims: DimShardings
+
+    @property
+    def mesh_axes(self) -> frozenset[MeshAxis]:
+        return frozenset(axis for dim in self.dims for axis in dim.mesh_axes)
 
 
 def run_on_shards(
     fn: Callable[..., Sequence[Any]],
     inputs: Sequence[Any],
-    splits: Sequence[Split | None],
+    wanted: Sequence[DimShardings],
     replicas: ReplicaMesh,
 ) -> list[Any]:
-    """`fn(*inputs)`, for inputs that are Blocks or whole. Each result is cut as `splits` says."""
+    """`fn(*inputs)`, for inputs that are LocalShards or whole. Results are sharded as `wanted`."""
     interpreter = _Interpreter(replicas)
     if any(isinstance(x, LocalShard) for x in inputs):
         traced = jax.make_jaxpr(fn)(*map(whole_type, inputs))
@@ -65,11 +65,10 @@ def run_on_shards(
         outputs = interpreter.run(jex.ClosedJaxpr(jaxpr, _same_on_all(closed_over)), inputs)
     else:
         outputs = list(fn(*inputs))
-    results = []
-    for output, split in zip(outputs, splits, strict=True):
-        x = interpreter.shard(output, split)
-        results.append(interpreter.masked(x, split, ReduceOp.SUM) if split else x)
-    return results
+    return [
+        interpreter.masked(interpreter.shard(output, dims), dims, ReduceOp.SUM)
+        for output, dims in zip(outputs, wanted, strict=True)
+    ]
 
 
 def _same_on_all(values: Sequence[Any]) -> list[Any]:
@@ -92,8 +91,19 @@ def whole_type(x: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype)
 
 
-def _on_axis(split: Split, axis: int) -> Split:
-    return dataclasses.replace(split, axis=axis)
+def _on_axis(dim: DimSharding, axis: int) -> DimSharding:
+    return dataclasses.replace(dim, axis=axis)
+
+
+def _moved(
+    dims: DimShardings, cuts: Sequence[ShardedDim | ReduceOp | None]
+) -> tuple[DimShardings, tuple[int, int]]:
+    """The `dims` and `merged` of an array in which each of `dims` is where its cut says."""
+    pairs = sorted(
+        ((c, d) for c, d in zip(cuts, dims) if isinstance(c, ShardedDim)), key=lambda pair: pair[0]
+    )
+    merged = max(((cut.outer, cut.inner) for cut, _ in pairs), default=(1, 1))
+    return tuple(_on_axis(dim, cut.dim) for cut, dim in pairs), merged
 
 
 class _Interpreter:
@@ -111,39 +121,46 @@ class _Interpreter:
             return x
         if x not in self._wholes:
             if isinstance(x, LocalShard):
-                self._wholes[x] = x.cut.along(
-                    lambda axis, y: shard_ops.gather(y, _on_axis(x.split, axis), self._replicas),
-                    x.array,
-                )
+                self._wholes[x] = self._unmerged(shard_ops.gather, x.array, x.dims, x.merged)
             else:
-                self._wholes[x] = self._all_reduce(ReduceOp.SUM, x.array, x.ways)
+                total = shard_ops.all_reduce(ReduceOp.SUM, x.array, x.dims, self._replicas)
+                self._wholes[x] = shard_ops.same_on_all(total, x.dims, self._replicas)
         return self._wholes[x]
 
-    def shard(self, x: Any, split: Split | None, cut: ShardedDim | None = None) -> Any:
-        """This replica's shard of `x`, or with no split, all of it."""
-        if split is None:
+    def shard(self, x: Any, dims: DimShardings, merged: tuple[int, int] = (1, 1)) -> Any:
+        """This replica's shard of `x`, or with no `dims`, all of it."""
+        if not dims:
             return self.whole(x)
-        cut = cut or ShardedDim(split.axis)
-        if isinstance(x, LocalShard) and (x.split, x.cut) == (_on_axis(split, cut.dim), cut):
+        if isinstance(x, LocalShard) and (x.dims, x.merged) == (dims, merged):
             return x.array
-        return cut.along(
-            lambda axis, y: shard_ops.take(y, _on_axis(split, axis), self._replicas),
-            jnp.asarray(self.whole(x)),
-        )
+        return self._unmerged(shard_ops.take, jnp.asarray(self.whole(x)), dims, merged)
+
+    def _unmerged(
+        self,
+        move: Callable[..., jax.Array],
+        x: jax.Array,
+        dims: DimShardings,
+        merged: tuple[int, int],
+    ) -> jax.Array:
+        if merged == (1, 1):
+            return move(x, dims, self._replicas)
+        (dim,) = dims
+        cut = ShardedDim(dim.axis, *merged)
+        return cut.along(lambda axis, y: move(y, (_on_axis(dim, axis),), self._replicas), x)
 
     def masked(
-        self, x: jax.Array, split: Split, op: ReduceOp, cut: ShardedDim | None = None
+        self, x: jax.Array, dims: DimShardings, op: ReduceOp, merged: tuple[int, int] = (1, 1)
     ) -> jax.Array:
         """The shard, with padding that is neutral for `op`."""
-        if not split.is_padded:
-            return x
-        real = split.length - shard_ops.first_row(split, self._replicas)
-        cut = cut or ShardedDim(split.axis)
-        return cut.along(lambda axis, y: combining.without_padding(op, y, axis, real), x)
 
-    def _all_reduce(self, op: ReduceOp, x: jax.Array, ways: int) -> jax.Array:
-        group = Group.of(self._replicas, ways)
-        return group.agreed(ops.all_reduce(op, x, group))
+        def mask(y: jax.Array, dims: DimShardings, replicas: ReplicaMesh) -> jax.Array:
+            for dim in dims:
+                real = dim.length - shard_ops.first_index(dim, replicas)
+                y = ops.without_padding(op, y, dim.axis, real)
+            return y
+
+        padded = tuple(dim for dim in dims if dim.is_padded)
+        return self._unmerged(mask, x, padded, merged) if padded else x
 
     def _rule(self, eqn: jex.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         name = eqn.primitive.name
@@ -155,46 +172,81 @@ class _Interpreter:
         if name == "add" and (term := self._add_terms(eqn, operands)) is not None:
             return [term]
         operands = [self.whole(x) if isinstance(x, _PartialSum) else x for x in operands]
-        cuts = [x.cut if isinstance(x, LocalShard) else None for x in operands]
-        if name == "cond" and any(cuts):
+        sharded = {i: x for i, x in enumerate(operands) if isinstance(x, LocalShard)}
+        if name == "cond" and sharded:
             return self._cond(eqn, operands)
-        if found := sharding_rule(eqn, cuts):
-            return [self._on_shards(found[1], operands, operands[found[0]].split)]
+        # The largest operand keeps its shards, and the others are sharded anew to match it.
+        for i in sorted(sharded, key=lambda i: -math.prod(sharded[i].whole_shape)):
+            if rules := _rules_keeping(eqn, i, sharded[i]):
+                return [self._on_shards(eqn, rules, operands, sharded[i].dims)]
         return jaxprs.bind(eqn, [self.whole(x) for x in operands])
 
     def _add_terms(self, eqn: jex.JaxprEqn, operands: list[Any]) -> _PartialSum | None:
-        ways = {x.ways for x in operands if isinstance(x, _PartialSum)}
-        if len(ways) != 1 or jaxprs.shape_of(eqn.outvars[0]):
+        sums = [x for x in operands if isinstance(x, _PartialSum)]
+        if len({x.mesh_axes for x in sums}) != 1 or jaxprs.shape_of(eqn.outvars[0]):
             return None
-        group = Group.of(self._replicas, *ways)
+        is_first = sum(shard_ops.first_index(dim, self._replicas) for dim in sums[0].dims) == 0
         terms = [
-            x.array
-            if isinstance(x, _PartialSum)
-            else jnp.where(group.rank() == 0, x, jnp.zeros_like(x))
+            x.array if isinstance(x, _PartialSum) else jnp.where(is_first, x, jnp.zeros_like(x))
             for x in operands
         ]
-        return _PartialSum(jaxprs.bind(eqn, terms)[0], group.size)
+        return _PartialSum(jaxprs.bind(eqn, terms)[0], sums[0].dims)
 
-    def _on_shards(self, rule: ShardingRule, operands: list[Any], split: Split) -> Any:
-        cuts, result = rule.operands, rule.result
-        shards = [self.shard(x, split if cut else None, cut) for x, cut in zip(operands, cuts)]
-        if isinstance(result, ShardedDim):
-            moved = _on_axis(split, result.dim)
-            return LocalShard(rule.apply(*shards), moved, (result.outer, result.inner))
-        own = rule.apply(*(self.masked(x, split, result, cut) for x, cut in zip(shards, cuts)))
-        if result is ReduceOp.SUM:
-            return _PartialSum(own, split.ways)
-        return self._all_reduce(result, own, split.ways)
+    def _on_shards(
+        self, eqn: jex.JaxprEqn, rules: list[ShardingRule], operands: list[Any], dims: DimShardings
+    ) -> LocalShard | _PartialSum | jax.Array:
+        """Runs `eqn` by one rule for each of `dims`."""
+        kept, merged = _moved(dims, [rule.result for rule in rules])
+        op = next((rule.result for rule in rules if isinstance(rule.result, ReduceOp)), None)
+        reduced = tuple(dim for dim, rule in zip(dims, rules) if rule.result is op)
+        shards = []
+        for i, x in enumerate(operands):
+            shard = self.shard(x, *_moved(dims, [rule.operands[i] for rule in rules]))
+            along, inside = _moved(reduced, [r.operands[i] for r in rules if r.result is op])
+            shards.append(self.masked(shard, along, op, inside) if op else shard)
+        # A rule works out the new shape for its own dimension alone.
+        name = eqn.primitive.name if len(dims) > 1 else None
+        shape = shard_shape_of(jaxprs.shape_of(eqn.outvars[0]), kept)
+        if name == "broadcast_in_dim":
+            own = lax.broadcast_in_dim(shards[0], shape, eqn.params["broadcast_dimensions"])
+        else:
+            own = (
+                shards[0].reshape(shape)
+                if name in ("reshape", "squeeze")
+                else rules[0].apply(*shards)
+            )
+        if op is ReduceOp.SUM and not kept:
+            return _PartialSum(own, reduced)
+        own = shard_ops.all_reduce(op, own, reduced, self._replicas) if op else own
+        return (
+            LocalShard(own, kept, merged)
+            if kept
+            else shard_ops.same_on_all(own, reduced, self._replicas)
+        )
 
     def _cond(self, eqn: jex.JaxprEqn, operands: list[Any]) -> list[Any]:
-        """All branches must shard a result alike, so each takes the split of a like operand."""
+        """All branches must shard a result alike, so each follows an operand of its shape."""
         shards = [x for x in operands if isinstance(x, LocalShard) and x.merged == (1, 1)]
-        by_shape = {x.whole_shape: x.split for x in shards}
-        splits = [by_shape.get(jaxprs.shape_of(var)) for var in eqn.outvars]
+        by_shape = {x.whole_shape: x.dims for x in shards}
+        wanted = [by_shape.get(jaxprs.shape_of(var), ()) for var in eqn.outvars]
 
         def branch(jaxpr: jex.ClosedJaxpr) -> list[jax.Array]:
             inner = _Interpreter(self._replicas)
-            return list(map(inner.shard, inner.run(jaxpr, operands[1:]), splits))
+            return list(map(inner.shard, inner.run(jaxpr, operands[1:]), wanted))
 
         results = lax.switch(operands[0], [lambda j=j: branch(j) for j in eqn.params["branches"]])
-        return [LocalShard(x, split) if split else x for x, split in zip(results, splits)]
+        return [LocalShard(x, dims) if dims else x for x, dims in zip(results, wanted)]
+
+
+def _rules_keeping(eqn: jex.JaxprEqn, position: int, x: LocalShard) -> list[ShardingRule]:
+    """A rule for each sharded dimension of one operand, or none if it has to be gathered."""
+    rules = []
+    for dim in x.dims:
+        cut = ShardedDim(dim.axis, *x.merged)
+        found = sharding_rule(eqn, [cut if i == position else None for i in range(len(eqn.invars))])
+        if found is None:
+            return []
+        rules.append(found[1])
+    kept, merged = _moved(x.dims, [rule.result for rule in rules])
+    is_distinct = merged == (1, 1) and len({dim.axis for dim in kept}) == len(kept)
+    return rules if len(rules) == 1 or is_distinct else []

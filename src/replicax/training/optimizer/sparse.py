@@ -16,7 +16,7 @@ from replicax.strategies.replica_context import gather_rows
 from replicax.training.optimizer.partitioning import LocalShard
 from replicax.variables import rows, shard_ops
 from replicax.variables.embedding import IndexedSlices
-from replicax.variables.layout import Layout, Split
+from replicax.variables.layout import DimShardings, Layout, shard_shape_of
 
 _NO_ROW = 2**31 - 1
 # These apply a gradient some steps after it came, when its rows are no longer at hand.
@@ -42,22 +42,18 @@ def summed_rows(slices: IndexedSlices, group: Group) -> Rows:
     return Rows(distinct, jax.ops.segment_sum(values, places, len(ids)))
 
 
-def _at(shard: Any, split: Split | None, replicas: ReplicaMesh, new: Rows) -> tuple[Any, Any]:
-    is_cut_across = split is not None and split.axis > 0
-    own = shard_ops.take(new.values, split, replicas) if split and is_cut_across else new.values
-    return shard.at[rows.local_ids(new.ids, split, replicas)], own
-
-
-def with_rows(shard: Any, split: Split | None, replicas: ReplicaMesh, new: Rows) -> jax.Array:
+def with_rows(shard: jax.Array, dims: DimShardings, replicas: ReplicaMesh, new: Rows) -> jax.Array:
     """This replica's shard of a table, with some rows replaced."""
-    places, values = _at(shard, split, replicas, new)
-    return places.set(values, mode="drop")
+    own = shard_ops.take(new.values, tuple(dim for dim in dims if dim.axis > 0), replicas)
+    return shard.at[rows.local_ids(new.ids, dims, replicas)].set(own, mode="drop")
 
 
-def as_dense(gradient: Rows, layout: Layout, split: Split | None, replicas: ReplicaMesh) -> Any:
-    shape = dataclasses.replace(layout, split=split).block_shape
-    dense = with_rows(jnp.zeros(shape, layout.dtype), split, replicas, gradient)
-    return LocalShard(dense, split) if split else dense
+def as_dense(
+    gradient: Rows, layout: Layout, dims: DimShardings, replicas: ReplicaMesh
+) -> LocalShard | jax.Array:
+    zeros = jnp.zeros(shard_shape_of(layout.shape, dims), layout.dtype)
+    dense = with_rows(zeros, dims, replicas, gradient)
+    return LocalShard(dense, dims) if dims else dense
 
 
 def accumulates(treedef: Any) -> bool:

@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from replicax.core import arrays
 from replicax.core.mesh import ReplicaMesh
 from replicax.training.optimizer.parameters import Parameters
-from replicax.variables.layout import Layout, Split
+from replicax.variables.layout import Layout
 from replicax.variables.packs import default_packs
 from replicax.variables.structure import Structure
 
@@ -63,19 +64,18 @@ class StateForm:
 def _layout_of_state(
     layout: Layout, shard_state: bool | str, replicas: ReplicaMesh | None
 ) -> Layout:
+    """State follows a sharded parameter. That of a mirrored one may be sharded, as in ZeRO-1."""
     is_large = math.prod(layout.shape) * layout.dtype.itemsize >= AUTO_SHARD_BYTES
     wanted = is_large if shard_state == "auto" else shard_state
-    if layout.split or not wanted or replicas is None or replicas.size == 1 or 0 in layout.shape:
+    free = [i for i, length in enumerate(layout.shape) if length > 1 and not layout.axes_of(i)]
+    if not wanted or replicas is None or replicas.size == 1:
         return layout
-    taken = [axis for axis, entry in enumerate(layout.model_spec) if entry]
-    splits = [
-        Split(axis, length, replicas.size)
-        for axis, length in enumerate(layout.shape)
-        if axis not in taken and length > 1
-    ]
-    if not splits:
+    if layout.sharded_dims or not free or 0 in layout.shape:
         return layout
-    # The first axis wins a tie: its blocks are contiguous in memory.
-    split = min(splits, key=lambda split: split.padded_length / split.length)
-    count = min(split.ways, split.length)
-    return dataclasses.replace(layout, split=split, shard_axis=split.axis, num_shards=count)
+    # The axis with the least padding. The first wins a tie: its shards are contiguous in memory.
+    axis = min(free, key=lambda i: -layout.shape[i] % replicas.size / layout.shape[i])
+    counts = arrays.with_length(
+        [1] * len(layout.shape), axis, min(replicas.size, layout.shape[axis])
+    )
+    sharded = layout.sharded_over({axis: replicas.sub_axis(replicas.size)})
+    return dataclasses.replace(sharded, shard_counts=counts)

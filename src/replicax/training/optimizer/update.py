@@ -1,9 +1,10 @@
-"""One update inside a step: sum the gradients, run Optax on blocks or rows, write back."""
+"""One update inside a step: sum the gradients, run Optax on shards or rows, write back."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.typing import DTypeLike
 
 from replicax import jaxprs
 from replicax.training.optimizer import gradients, sparse
@@ -21,7 +22,7 @@ def apply_update(
     parameters: Parameters,
     form: StateForm,
     state_storages: Sequence[VariableStorage],
-    wire_dtype: Any,
+    wire_dtype: DTypeLike | None,
 ) -> None:
     """`update` maps summed gradients, parameters and `state_storages`' arrays to the new two."""
     trace_state, count = active_trace(), len(local)
@@ -34,18 +35,19 @@ def apply_update(
     layouts = parameters.layouts() + [
         layout for storage in state_storages for layout in storage.layouts
     ]
-    splits = [layout.split for layout in layouts]
+    sharded = [layout.sharded_dims for layout in layouts]
     owners = [*range(count), *form.owners]
     owners += [None] * (len(old) - len(owners))
 
-    # A gradient is needed only in the blocks in which its parameter or its state is held.
-    split_of = {owner: split for owner, split in zip(owners, splits) if split}
-    grads = gradients.summed(local, [split_of.get(i) for i in range(count)], replicas, wire_dtype)
+    # A gradient is needed only in the shards in which its parameter or its state is held.
+    dims_of = {owner: dims for owner, dims in zip(owners, sharded) if dims}
+    needed = [dims_of.get(i, ()) for i in range(count)]
+    grads = gradients.summed(local, layouts, needed, replicas, wire_dtype)
     if replicas.platform == "cpu":
         _wait_for_all(
-            [g for g, split in zip(grads, splits) if isinstance(g, LocalShard) and not split]
+            [g for g, dims in zip(grads, sharded) if isinstance(g, LocalShard) and not dims]
         )
-    inputs = [LocalShard(x, split) if split else x for x, split in zip(old, splits)]
+    inputs = [LocalShard(x, dims) if dims else x for x, dims in zip(old, sharded)]
 
     tables = {i: g for i, g in enumerate(grads) if isinstance(g, sparse.Rows)}
     if tables and (
@@ -53,17 +55,17 @@ def apply_update(
         or not _works_on_rows(update, tables, inputs, owners, count)
     ):
         for i, gradient in tables.items():
-            grads[i] = sparse.as_dense(gradient, layouts[i], split_of.get(i), replicas)
+            grads[i] = sparse.as_dense(gradient, layouts[i], needed[i], replicas)
         tables = {}
     by_rows = {i: tables[owner].ids for i, owner in enumerate(owners) if owner in tables}
     for i, ids in by_rows.items():
-        inputs[i] = rows.take_shared(old[i], splits[i], replicas, ids)
+        inputs[i] = rows.take_shared(old[i], sharded[i], replicas, ids)
     grads = [tables[i].values if i in tables else g for i, g in enumerate(grads)]
 
-    wanted = [None if i in by_rows else split for i, split in enumerate(splits)]
+    wanted = [() if i in by_rows else dims for i, dims in enumerate(sharded)]
     new = run_on_shards(update, grads + inputs, wanted, replicas)
     for i, ids in by_rows.items():
-        new[i] = sparse.with_rows(old[i], splits[i], replicas, sparse.Rows(ids, new[i]))
+        new[i] = sparse.with_rows(old[i], sharded[i], replicas, sparse.Rows(ids, new[i]))
 
     remaining = iter(new)
     for v, i in parameters.places:
@@ -74,15 +76,15 @@ def apply_update(
         trace_state.write(storage, [next(remaining) for _ in storage.layouts])
 
 
-def _wait_for_all(blocks: Sequence[LocalShard]) -> None:
+def _wait_for_all(shards: Sequence[LocalShard]) -> None:
     """Holds back the updates of mirrored parameters until the backward pass is over.
 
     Otherwise a gather might overwrite a parameter that is still needed, so XLA would copy each
     one first. On CPU nothing is lost, since the same cores do both.
     """
-    if len(blocks) > 1:
-        for block, array in zip(blocks, jaxprs.behind_barrier([x.array for x in blocks])):
-            block.array = array
+    if len(shards) > 1:
+        for shard, array in zip(shards, jaxprs.behind_barrier([x.array for x in shards])):
+            shard.array = array
 
 
 def _works_on_rows(

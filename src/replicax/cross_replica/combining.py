@@ -1,4 +1,4 @@
-"""`Strategy.reduce` and `Strategy.gather` of one value, inside a step or as a program."""
+"""`Strategy.reduce` and `Strategy.gather` of one value, as compiled programs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,49 +13,8 @@ from replicax.collectives.group import Group
 from replicax.core import arrays, pacing, trees
 from replicax.core.context import current
 from replicax.core.enums import ReduceOp
-from replicax.core.mesh import ReplicaMesh, outside_user_mesh
+from replicax.core.mesh import ReplicaMesh, cached_per_mesh, outside_user_mesh
 from replicax.core.values import ReplicaSpec
-
-_ALONG_AXIS: dict[ReduceOp, Callable[..., jax.Array]] = {
-    ReduceOp.SUM: jnp.sum,
-    ReduceOp.PROD: jnp.prod,
-    ReduceOp.MIN: jnp.min,
-    ReduceOp.MAX: jnp.max,
-}
-
-
-def neutral_element(op: ReduceOp, dtype: Any) -> jax.Array:
-    """The value that leaves a reduction unchanged."""
-    value: Any = op in (ReduceOp.PROD, ReduceOp.MIN)
-    if op in (ReduceOp.MIN, ReduceOp.MAX) and dtype != jnp.bool_:
-        if arrays.is_inexact(dtype):
-            value = jnp.inf if op is ReduceOp.MIN else -jnp.inf
-        else:
-            value = jnp.iinfo(dtype).max if op is ReduceOp.MIN else jnp.iinfo(dtype).min
-    return jnp.asarray(value, dtype)
-
-
-def without_padding(op: ReduceOp, x: jax.Array, axis: int, length: Any) -> jax.Array:
-    """Makes the entries from `length` on along `axis` neutral for `op`."""
-    is_real = lax.broadcasted_iota(jnp.int32, x.shape, axis) < length
-    return jnp.where(is_real, x, neutral_element(op, x.dtype))
-
-
-def reduce_block(
-    op: ReduceOp, x: jax.Array, group: Group, axis: int | None, rows: Any = None
-) -> jax.Array:
-    """Reduces across the group and along `axis`, on which `x` has `rows` real entries."""
-    if axis is None:
-        return ops.all_reduce(op, x, group)
-    if rows is not None:
-        x = without_padding(op, x, axis, rows)
-    if op is ReduceOp.MEAN:
-        wide = ops.accumulator_dtype(x.dtype)
-        total = ops.all_reduce(ReduceOp.SUM, jnp.sum(x, axis, dtype=wide), group)
-        count = ops.all_reduce(ReduceOp.SUM, x.shape[axis] if rows is None else rows, group)
-        return (total / count.astype(wide)).astype(ops.mean_dtype(x.dtype))
-    start = {"initial": neutral_element(op, x.dtype)} if x.shape[axis] == 0 else {}
-    return ops.all_reduce(op, _ALONG_AXIS[op](x, axis, **start), group)
 
 
 def _lengths(spec: ReplicaSpec, axis: int | None, caller: str) -> list[int]:
@@ -95,25 +54,25 @@ class Combiner:
 
 
 def _program(spec: ReplicaSpec, what: str, combine: Callable[[jax.Array], jax.Array]) -> Combiner:
-    def combine_replicas(block: jax.Array) -> jax.Array:
-        return combine(lax.squeeze(block, (0,)))
+    def combine_replicas(shard: jax.Array) -> jax.Array:
+        return combine(lax.squeeze(shard, (0,)))
 
     replicas = spec.replicas
     mapped = replicas.shard_map(combine_replicas, replicas.split.spec, PartitionSpec())
     return Combiner(replicas, f"{what} of {spec}", mapped)
 
 
+@cached_per_mesh
 def together(
-    replicas: ReplicaMesh, tree: Any, places: tuple[int, ...], combiners: tuple[Combiner, ...]
+    replicas: ReplicaMesh,
+    tree: jax.tree_util.PyTreeDef,
+    places: tuple[int, ...],
+    combiners: tuple[Combiner, ...],
 ) -> Callable[[list[Any]], list[Any]]:
     """One program for the leaves at `places` of a pytree, which takes and gives a list."""
-    key = (tree, places, combiners)
-    if key not in replicas.cache:
-        if replicas.hosts.count == 1:
-            replicas.cache[key] = _joined(replicas, combiners, "")
-        else:
-            replicas.cache[key] = _joined_in_key_order(replicas, tree, dict(zip(places, combiners)))
-    return replicas.cache[key]
+    if replicas.hosts.count == 1:
+        return _joined(replicas, combiners, "")
+    return _joined_in_key_order(replicas, tree, dict(zip(places, combiners)))
 
 
 def _joined(replicas: ReplicaMesh, combiners: Sequence[Combiner], description: str) -> Combiner:
@@ -124,7 +83,7 @@ def _joined(replicas: ReplicaMesh, combiners: Sequence[Combiner], description: s
 
 
 def _joined_in_key_order(
-    replicas: ReplicaMesh, tree: Any, combiners: dict[int, Combiner]
+    replicas: ReplicaMesh, tree: jax.tree_util.PyTreeDef, combiners: dict[int, Combiner]
 ) -> Callable[[list[Any]], list[Any]]:
     """The same program on all hosts, in whatever order each has filled an `OrderedDict`."""
     texts = [combiners[i].description if i in combiners else "..." for i in range(tree.num_leaves)]
@@ -151,7 +110,7 @@ def reducer(spec: ReplicaSpec, op: ReduceOp, axis: int | None) -> Combiner:
 
     def combine(x: jax.Array) -> jax.Array:
         rows = None if spec.is_even else jnp.asarray(lengths)[group.rank()]
-        return reduce_block(op, x, group, along, rows)
+        return ops.reduce_along(op, x, group, along, rows)
 
     spec.programs[op, axis] = _program(spec, f"reduce {op.name} with axis={along}", combine)
     return spec.programs[op, axis]

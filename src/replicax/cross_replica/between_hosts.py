@@ -107,10 +107,10 @@ def _meet(what: str, size: int, keys: Keys, detail: Any = None) -> tuple[list[An
 def _run(program: Callable[[jax.Array], jax.Array], x: Any) -> jax.Array:
     processes = _processes()
     # Left on no particular device, so that it can be used with any other array.
-    (block,) = processes.local_shards(program(processes.stack([x])))
-    if arrays.is_key(block.dtype):
-        return block[0]
-    return jax.device_put(np.asarray(block)[0])
+    (shard,) = processes.local_shards(program(processes.stack([x])))
+    if arrays.is_key(shard.dtype):
+        return shard[0]
+    return jax.device_put(np.asarray(shard)[0])
 
 
 @functools.cache
