@@ -26,7 +26,8 @@ def on_each_worker(coordinator, fn, folder, *args):
     """Runs `fn` once on every worker, by making the calls wait for each other."""
     count = coordinator.strategy.cluster_resolver.cluster_spec().num_tasks("worker")
     # With fewer workers, two of the calls could share a batch, and would wait for ever.
-    wait_until(lambda: len(coordinator.strategy._session.live_workers()) == count)
+    membership = coordinator.strategy._session.membership
+    wait_until(lambda: len(membership.live_workers()) == count)
     folder = folder / f"meeting-{len(list(folder.iterdir()))}"
     folder.mkdir()
 

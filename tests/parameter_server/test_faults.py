@@ -42,12 +42,12 @@ def die_once_while_writing(marker, moment):
         return
     ask = Servers.ask
 
-    def dying_ask(self, method, arguments):
-        if method == "commit":
+    def dying_ask(self, requests):
+        if requests and requests[0].method == "commit":
             if moment == "committed":
-                ask(self, method, dict([min(arguments.items())]))
+                ask(self, [min(requests, key=lambda request: request.task)])
             os.kill(os.getpid(), signal.SIGKILL)
-        return ask(self, method, arguments)
+        return ask(self, requests)
 
     Servers.ask = dying_ask
 

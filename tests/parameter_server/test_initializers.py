@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from replicax.parameter_server.storage.store import Key, ShardStore
+from replicax.parameter_server.storage.store import ShardKey, ShardStore
 from replicax.parameter_server.variables import initializers, windows
 
 INITIALIZERS = {
@@ -25,7 +25,7 @@ def test_a_shard_has_the_numbers_of_the_whole_array(name, axis, monkeypatch):
         return [initialize(jax.random.key(1), (13, 7))]
 
     want = np.take(np.asarray(jax.jit(whole)()[0]), np.arange(2, 7), axis)
-    key, store = Key(0, 0, 0), ShardStore()
+    key, store = ShardKey(0, 0, 0), ShardStore()
     fill = initializers.Initializer(jax.make_jaxpr(whole)()).fill(key, want.shape, axis, 2)
     pickle.loads(pickle.dumps(fill))(store)
     np.testing.assert_allclose(np.float32(store.peek(key)), np.float32(want), atol=1e-6)

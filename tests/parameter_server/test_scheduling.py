@@ -39,7 +39,7 @@ def test_fetch_gives_numpy_and_get_gives_jax(coordinator):
 def test_a_task_key_that_is_used_again_brings_no_old_result(coordinator, monkeypatch):
     monkeypatch.setattr(dispatcher, "_RESTING_KEYS", 20)
     assert [coordinator.schedule(abs, (-n,)).fetch() for n in range(70)] == list(range(70))
-    assert next(coordinator._session.dispatcher._new_keys) == 21
+    assert next(coordinator._session._dispatcher._new_keys) == 21
 
 
 def test_one_worker_runs_calls_in_order(alone):

@@ -25,10 +25,10 @@ def with_traffic(fn, *args):
     """On a worker: the result of `fn`, and the bytes that it sent to and got from the servers."""
     ask, nbytes = Servers.ask, 0
 
-    def counting_ask(self, method, arguments):
+    def counting_ask(self, requests):
         nonlocal nbytes
-        answers = ask(self, method, arguments)
-        nbytes += len(pickle.dumps((arguments, answers)))
+        answers = ask(self, requests)
+        nbytes += len(pickle.dumps((requests, answers)))
         return answers
 
     Servers.ask = counting_ask

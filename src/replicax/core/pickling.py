@@ -1,4 +1,8 @@
-"""Cloudpickle for code from a script or a notebook that another process is to run."""
+"""Cloudpickle for code from a script or a notebook that another process is to run.
+
+This is the one file that relies on cloudpickle's internals: how it reduces code and classes.
+`tests/core/test_pickling.py` checks them.
+"""
 
 import dataclasses
 import enum
@@ -30,6 +34,7 @@ class CodePickler(cloudpickle.Pickler):
         if sentinel := _as_sentinel(obj):
             return getattr, sentinel
         reduced = super().reducer_override(obj)
+        # For a class that it sends by value, cloudpickle gives all six items of a reduce tuple.
         by_value = isinstance(reduced, tuple) and len(reduced) == 6
         if by_value and isinstance(obj, type) and not issubclass(obj, enum.Enum):
             return _reduce_class(obj, *reduced)
@@ -60,8 +65,8 @@ def _as_sentinel(obj: Any) -> tuple[types.ModuleType, str] | None:
 
 
 def _reduce_class(cls: type, make: Any, args: Any, state: Any, *rest: Any) -> tuple[Any, ...]:
-    """Cloudpickle makes an empty class and then fills it. This adds to both halves."""
-    identity, fill = args[4], rest[-1]
+    """Cloudpickle makes an empty class and then fills it. This wraps both steps, for pytrees."""
+    (_metaclass, _name, _bases, _namespace, identity, _extra), fill = args, rest[-1]
     _classes[identity] = cls
     register = jax_compat.pytree_registration(cls)
     fields = {}
@@ -87,7 +92,7 @@ def _empty_class(make: Callable[..., type], args: Any, fields: dict[str, Any]) -
 
 
 def _fill_class(cls: type, contents: tuple[Any, ...]) -> None:
-    """A class that comes back with a result keeps its own methods, and so their globals."""
+    """Fills only copies: an original that comes back in a result must keep its own methods."""
     fill, state, register = contents
     if cls in _copies:
         fill(cls, state)

@@ -1,44 +1,66 @@
 """The calls that were scheduled and have no result yet."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import NamedTuple
 
 from replicax.parameter_server.errors import CallCancelledError
-from replicax.parameter_server.remote_value import RemoteValue
-from replicax.parameter_server.shipping import Parcel, Pickled
+from replicax.parameter_server.ledger import CallLedger
+from replicax.parameter_server.protocol import EpochPosition
+from replicax.parameter_server.roster import TaskId
+from replicax.parameter_server.shipping import Pickled, SharedPickle
 
 MAX_CALLS = 4096
 MAX_ARGUMENT_BYTES = 256 << 20
+
+
+@dataclasses.dataclass(slots=True)
+class CallOutcome:
+    """A call's pickled result or its error, once it has ended. It outlasts the `Call`."""
+
+    value: bytes | Exception | None = None
+    keep_alive: object = None
+    """Holds the coordinator until then, so that its connection stays open."""
 
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Call:
     """A function and its arguments, ready to send."""
 
-    function: Parcel
+    function: SharedPickle
     arguments: Pickled
     nbytes: int
     kind: Hashable
     """Calls of one kind are expected to take about as long as each other."""
-    result: RemoteValue[Any] | None = None
+    outcome: CallOutcome = dataclasses.field(default_factory=CallOutcome)
     number: int | None = None
     """Its number in the ledger, from the first time that it is sent."""
 
 
-class CallQueue:
-    """Holds back a caller that is far ahead, and reports an error once.
+class PendingBatch(NamedTuple):
+    """Calls for the dispatcher to send together, from the queue or from an epoch."""
 
-    An error ends a `generation`: its waiting calls are cancelled, as is any call that comes
+    group: str
+    calls: list[Call]
+    finish: Callable[[list[bytes], Exception | None, bool], None]
+    """Takes the results of the first calls, the error of the next, and whether the data ran out."""
+    worker: TaskId | None = None
+    position: EpochPosition | None = None
+
+
+class CallQueue:
+    """Applies back-pressure to a caller that is far ahead, and reports each error once.
+
+    An error ends a generation: its waiting calls are cancelled, as is any call that comes
     before someone has been told of the error.
     """
 
     def __init__(self, wake_dispatcher: Callable[[], None]) -> None:
-        self.generation = 0
+        self.ledger = CallLedger()
+        self._generation = 0
         self._wake_dispatcher = wake_dispatcher
         self._changed = threading.Condition()
         self._waiting: collections.deque[Call] = collections.deque()
@@ -56,7 +78,7 @@ class CallQueue:
             # unless it goes on for so long that it may have no `join`.
             if self._unreported and self._refused < MAX_CALLS:
                 self._refused += 1
-                _resolve(call, self._cancellation())
+                self._end(call, self._cancellation())
                 return
             self._raise_any_error()
             self._waiting.append(call)
@@ -77,20 +99,21 @@ class CallQueue:
                 self._raise_any_error()
             return not self._unfinished
 
-    def result(self, value: RemoteValue[Any]) -> bytes:
-        outcome = self.outcome(value)
-        if isinstance(outcome, bytes):
-            return outcome
+    def result(self, outcome: CallOutcome) -> bytes:
+        """Waits for a call. If this raises its error, `join` will not raise it again."""
+        value = self.wait(outcome)
+        if isinstance(value, bytes):
+            return value
         with self._changed:
-            if outcome is self._unreported:
+            if value is self._unreported:
                 self._unreported = None
-        raise outcome
+        raise value
 
-    def outcome(self, value: RemoteValue[Any]) -> bytes | Exception:
+    def wait(self, outcome: CallOutcome) -> bytes | Exception:
         with self._changed:
-            self._wait_for(lambda: value._outcome is not None)
-            assert value._outcome is not None
-            return value._outcome
+            self._wait_for(lambda: outcome.value is not None)
+            assert outcome.value is not None
+            return outcome.value
 
     # The rest is for the dispatcher.
 
@@ -98,44 +121,14 @@ class CallQueue:
     def num_waiting(self) -> int:
         return len(self._waiting)
 
-    def take(self, fits: Callable[[Call], bool]) -> list[Call]:
+    def take(self, fits: Callable[[Call], bool]) -> PendingBatch:
         """The calls at the head of the queue, for as long as they fit."""
-        taken = []
+        calls = []
         with self._changed:
             while self._waiting and fits(self._waiting[0]):
-                taken.append(self._waiting.popleft())
-        return taken
-
-    def finish(
-        self, generation: int, calls: list[Call], results: list[bytes], error: Exception | None
-    ) -> list[Call]:
-        """Takes the results of the first calls, then perhaps the error of the next.
-
-        The others go back to the head of the queue, or are cancelled. Returns those that ended.
-        """
-        with self._changed:
-            outcomes: list[bytes | Exception] = [*results, *([error] if error else [])]
-            ended = calls[: len(outcomes)]
-            for call, outcome in zip(calls, outcomes):
-                self._end(call, outcome)
-            self._waiting.extendleft(reversed(calls[len(outcomes) :]))
-            if generation != self.generation:
-                ended += self._cancel([self._waiting.popleft() for _ in calls[len(outcomes) :]])
-            elif error:
-                ended += self.fail(error)
-            self._changed.notify_all()
-            return ended
-
-    def fail(self, error: Exception) -> list[Call]:
-        """Ends the generation, and returns the waiting calls, which it has cancelled."""
-        with self._changed:
-            self.generation += 1
-            self._cause = self._unreported = error
-            self._refused = 0
-            waiting = list(self._waiting)
-            self._waiting.clear()
-            self._changed.notify_all()
-            return self._cancel(waiting)
+                calls.append(self._waiting.popleft())
+        finish = functools.partial(self._finish, self._generation, calls)
+        return PendingBatch(f"generation {self._generation}", calls, finish)
 
     def close(self, error: Exception) -> None:
         """Fails every unfinished call, and all that come later."""
@@ -146,10 +139,32 @@ class CallQueue:
                 self._end(call, error)
             self._changed.notify_all()
 
-    def _cancel(self, calls: list[Call]) -> list[Call]:
-        for call in calls:
-            self._end(call, self._cancellation())
-        return calls
+    def _finish(
+        self,
+        generation: int,
+        calls: list[Call],
+        results: list[bytes],
+        error: Exception | None,
+        exhausted: bool,
+    ) -> None:
+        """Calls that did not run go back to the head of the queue, or are cancelled."""
+        with self._changed:
+            values: list[bytes | Exception] = [*results, *([error] if error else [])]
+            for call, value in zip(calls, values):
+                self._end(call, value)
+            rest = calls[len(values) :]
+            if error and generation == self._generation:
+                self._generation += 1
+                self._cause = self._unreported = error
+                self._refused = 0
+                rest += self._waiting
+                self._waiting.clear()
+            if generation == self._generation:
+                self._waiting.extendleft(reversed(rest))
+            else:
+                for call in rest:
+                    self._end(call, self._cancellation())
+            self._changed.notify_all()
 
     def _cancellation(self) -> Exception:
         error = CallCancelledError(
@@ -159,11 +174,13 @@ class CallQueue:
         error.__cause__ = self._cause
         return error
 
-    def _end(self, call: Call, outcome: bytes | Exception) -> None:
+    def _end(self, call: Call, value: bytes | Exception) -> None:
+        if call.outcome.value is None:
+            call.outcome.value, call.outcome.keep_alive = value, None
         if call in self._unfinished:
             self._unfinished.remove(call)
             self._nbytes -= call.nbytes
-            _resolve(call, outcome)
+            self.ledger.finish(call.number)
 
     def _wait_for(self, condition: Callable[[], bool]) -> None:
         """Wakes now and then, to handle a Ctrl-C or SIGTERM that another thread has received."""
@@ -177,9 +194,3 @@ class CallQueue:
         error, self._unreported = self._unreported or self._fatal, None
         if error:
             raise error
-
-
-def _resolve(call: Call, outcome: bytes | Exception) -> None:
-    assert call.result is not None
-    call.result._outcome = outcome
-    call.result._owner = None

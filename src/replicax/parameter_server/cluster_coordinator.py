@@ -1,30 +1,28 @@
 """`ClusterCoordinator`: runs functions on whichever worker is free."""
 
-from __future__ import annotations
-
 import contextlib
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import jax
 
 from replicax.parameter_server.call_queue import Call
 from replicax.parameter_server.errors import CallCancelledError, CannotShipError
 from replicax.parameter_server.per_worker import (
+    BuiltOnLoad,
     BuiltValues,
     PerWorkerDataset,
     PerWorkerValues,
-    Recipe,
     build_value,
 )
-from replicax.parameter_server.remote_value import RemoteValue, unpickle_result
-from replicax.parameter_server.shipping import Pickled, claim
-
-if TYPE_CHECKING:
-    from replicax.parameter_server.strategy import ParameterServerStrategy
+from replicax.parameter_server.remote_value import RemoteValue
+from replicax.parameter_server.shipping import Pickled, SharedPickle
+from replicax.parameter_server.strategy import ParameterServerStrategy
+from replicax.parameter_server.worker_context import load_shared
 
 T = TypeVar("T")
+Built = TypeVar("Built", bound=BuiltValues[Any])
 
 _NO_ARGUMENTS = Pickled(pickle.dumps(((), {})), [])
 _LARGE_ARGUMENT_BYTES = 1 << 20
@@ -36,6 +34,9 @@ class ClusterCoordinator:
     A call whose worker dies runs again on another, and its writes to Variables are applied exactly
     once. The coordinators of one strategy share one queue.
 
+    Args:
+        strategy: The strategy whose workers run the calls.
+
     >>> with rx.local_cluster(workers=1, ps=1) as resolver:
     ...     strategy = rx.ParameterServerStrategy(resolver)
     ...     coordinator = rx.ClusterCoordinator(strategy)
@@ -44,17 +45,17 @@ class ClusterCoordinator:
     """
 
     def __init__(self, strategy: ParameterServerStrategy) -> None:
-        session = getattr(strategy, "_session", None)
-        if session is None:
+        if not isinstance(strategy, ParameterServerStrategy) or strategy._session is None:
             raise ValueError(
                 "A ClusterCoordinator needs a ParameterServerStrategy, and is made on the "
                 f"coordinator, but got {strategy!r}. Other strategies call `strategy.run` directly."
             )
         self._strategy = strategy
-        self._session = session
+        self._session = strategy._session
 
     @property
     def strategy(self) -> ParameterServerStrategy:
+        """The strategy whose workers run the calls."""
         return self._strategy
 
     def schedule(
@@ -65,28 +66,44 @@ class ClusterCoordinator:
     ) -> RemoteValue[T]:
         """Queues `fn(*args, **kwargs)`, and returns at once unless 4,096 calls are unfinished.
 
-        `fn` is ordinary Python; `strategy.run` inside it compiles. It is sent to each worker once,
-        with the objects that it uses as they are now. The arguments are copied for each call.
+        Args:
+            fn: Ordinary Python; `strategy.run` inside it compiles. It is sent to each worker once,
+                with the objects that it uses as they are now.
+            args: Positional arguments, which are copied for each call.
+            kwargs: Keyword arguments, which are copied too.
+
+        Returns:
+            A `RemoteValue`, from which to fetch the result.
         """
         call = self._prepare(fn, args, kwargs)
-        result: RemoteValue[T] = RemoteValue(self._session.calls, self)
-        call.result = result
+        call.outcome.keep_alive = self
         self._session.need()
         self._session.calls.put(call)
-        return result
+        return RemoteValue(self._session.calls, call.outcome)
 
     def join(self) -> None:
         """Waits for all scheduled calls, and raises the first error that nobody has seen yet."""
         self._session.calls.join()
 
     def done(self) -> bool:
-        """Whether all scheduled calls have ended. If so, it raises what `join` would."""
+        """Checks on the scheduled calls without waiting.
+
+        Returns:
+            Whether all have ended. If they have, it first raises what `join` would.
+        """
         return self._session.calls.done()
 
     def fetch(self, val: Any) -> Any:
-        """Waits for each `RemoteValue` in a structure, and replaces it with its result."""
+        """Waits for several results.
+
+        Args:
+            val: A `RemoteValue`, or a pytree that holds some.
+
+        Returns:
+            `val`, with each `RemoteValue` replaced by its result.
+        """
         remote = [leaf for leaf in jax.tree.leaves(val) if isinstance(leaf, RemoteValue)]
-        outcomes = [leaf._queue.outcome(leaf) for leaf in remote]
+        outcomes = [leaf._queue.wait(leaf._outcome) for leaf in remote]
         for leaf, outcome in zip(remote, outcomes):
             if isinstance(outcome, Exception) and not isinstance(outcome, CallCancelledError):
                 leaf.fetch()  # The cause is more use than a cancellation that comes before it.
@@ -95,10 +112,14 @@ class ClusterCoordinator:
     def create_per_worker_dataset(
         self, dataset_fn: Callable[..., Iterable[Any]] | Iterable[Any]
     ) -> PerWorkerDataset:
-        """A dataset that each worker builds with `dataset_fn`. Pass `iter` of it to `schedule`.
+        """Makes a dataset on each worker.
 
-        `dataset_fn` takes nothing, or an `InputContext` with one pipeline for each worker. Given
-        a dataset itself, every worker gets a copy of all of it.
+        Args:
+            dataset_fn: Returns the dataset. It takes nothing, or an `InputContext` with one
+                pipeline for each worker. Given a dataset itself, each worker gets all of it.
+
+        Returns:
+            The datasets. Pass them to `run_epoch`, or `iter` of them to `schedule`.
         """
         if isinstance(dataset_fn, Iterator) or not (
             callable(dataset_fn) or isinstance(dataset_fn, Iterable)
@@ -110,9 +131,13 @@ class ClusterCoordinator:
         return self._shipped(PerWorkerDataset(dataset_fn), "The dataset function")
 
     def create_per_worker_values(self, fn: Callable[..., T]) -> PerWorkerValues[T]:
-        """Values that each worker makes with `fn` on first use, and again after a restart.
+        """Makes a value on each worker, on first use and again after a restart.
 
-        `fn` takes nothing, or the worker's index. Its result never leaves the worker.
+        Args:
+            fn: Takes nothing, or the worker's index. Its result never leaves the worker.
+
+        Returns:
+            A `PerWorkerValues` for the arguments of `schedule`.
         """
         _require_callable(fn, "create_per_worker_values")
         return self._shipped(BuiltValues(build_value, fn), "The function")
@@ -126,23 +151,28 @@ class ClusterCoordinator:
     ) -> list[T]:
         """Calls `fn(batch, *args, **kwargs)` for each batch of each worker, after a `join`.
 
-        Returns the fetched results: worker 0's in order, then worker 1's, and so on. If a worker
-        dies, another builds its dataset and goes on from the same place.
-        """
-        from replicax.parameter_server.engine.epoch import Epoch
+        If a worker dies, another builds its dataset and goes on from the same place.
 
+        Args:
+            fn: The function, as for `schedule`.
+            per_worker_dataset: The result of `create_per_worker_dataset`.
+            args: Further positional arguments.
+            kwargs: Keyword arguments.
+
+        Returns:
+            The fetched results: worker 0's in order, then worker 1's, and so on.
+        """
         if not isinstance(per_worker_dataset, PerWorkerDataset):
             raise TypeError(
                 "run_epoch takes the result of `coordinator.create_per_worker_dataset`, without "
                 f"`iter`, but got {per_worker_dataset!r}."
             )
         call = self._prepare(fn, args, kwargs)
-        dataset = per_worker_dataset._parcel_for(self._session.shipper)
+        dataset = per_worker_dataset._shared_pickle(self._session.shipper)
         self.join()
-        results = self._session.wait(Epoch(self._session, call, dataset).run())
-        return [unpickle_result(result) for result in results]
+        return list(map(pickle.loads, self._session.run_epoch(call, dataset)))
 
-    def _prepare(self, fn: Any, args: Any, kwargs: Any) -> Call:
+    def _prepare(self, fn: Callable[..., object], args: object, kwargs: object) -> Call:
         _require_callable(fn, "schedule")
         if not isinstance(args, list | tuple | None) or not isinstance(kwargs, Mapping | None):
             raise TypeError(
@@ -160,19 +190,19 @@ class ClusterCoordinator:
         nbytes = len(arguments.data) + function.unaccounted_bytes()
         if len(arguments.data) > _LARGE_ARGUMENT_BYTES:
             # Dask copies a task's arguments several times, and warns of large ones.
-            arguments = shipper.pickle(Recipe(claim, shipper.wrap(arguments)))
+            arguments = shipper.pickle(BuiltOnLoad(load_shared, SharedPickle(shipper, arguments)))
         return Call(function, arguments, nbytes, getattr(fn, "__code__", function.token))
 
-    def _shipped(self, values: Any, what: str) -> Any:
+    def _shipped(self, values: Built, what: str) -> Built:
         with _pickling(f"{what}, or something that it uses,"):
-            values._parcel_for(self._session.shipper)
+            values._shared_pickle(self._session.shipper)
         return values
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError("a ClusterCoordinator stays on the coordinator")
 
 
-def _require_callable(fn: Any, method: str) -> None:
+def _require_callable(fn: object, method: str) -> None:
     if not callable(fn):
         raise TypeError(f"{method} takes a function, but got {fn!r}. Pass it without calling it.")
 

@@ -1,11 +1,10 @@
 """The errors of a cluster, and how a call's own error travels to the coordinator."""
 
-from __future__ import annotations
-
 import concurrent.futures
+import contextlib
 import pickle
 import traceback
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from replicax.core.pickling import pickle_code
 
@@ -22,14 +21,6 @@ class CannotShipError(ValueError):
     """Something that pickles well enough has no meaning on a worker."""
 
 
-def server_lost(task: object, address: object, what: str) -> TaskLostError:
-    """The error for a parameter server, or the chief's scheduler, that is gone."""
-    return TaskLostError(
-        f"The task {task} at {address} {what}. The job cannot go on without it: start the task "
-        "(`replicax server`), then run the script again and restore the last checkpoint."
-    )
-
-
 class RemoteError(NamedTuple):
     """An exception in a form that always pickles."""
 
@@ -38,7 +29,7 @@ class RemoteError(NamedTuple):
     note: str
 
     @classmethod
-    def capture(cls, error: BaseException, task: object) -> RemoteError:
+    def capture(cls, error: BaseException, task: object) -> Self:
         summary = f"{type(error).__name__}: {error}"
         note = f"Raised on {task}:\n{''.join(traceback.format_exception(error)).rstrip()}"
         if isinstance(error, StopIteration):
@@ -47,12 +38,10 @@ class RemoteError(NamedTuple):
                 "StopIteration: a worker's iterator ran out. Repeat the dataset, or go through "
                 "it once with `coordinator.run_epoch(fn, per_worker_dataset)`."
             )
-        if isinstance(error, StopIteration) or not isinstance(error, Exception):
-            return cls(b"", summary, note)
-        try:
-            return cls(pickle_code(error), summary, note)
-        except Exception:
-            return cls(b"", summary, note)
+        elif isinstance(error, Exception):
+            with contextlib.suppress(Exception):
+                return cls(pickle_code(error), summary, note)
+        return cls(b"", summary, note)
 
     def rebuild(self) -> Exception:
         """The original exception where it unpickles, and otherwise a `RuntimeError`."""

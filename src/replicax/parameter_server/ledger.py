@@ -1,22 +1,20 @@
-"""Call numbers, by which a server knows a write that it has already applied."""
-
-from __future__ import annotations
+"""Call numbers, by which a server recognises a write that it has already applied."""
 
 import threading
 from typing import NamedTuple
 
 
-class Horizon(NamedTuple):
+class FinishedCalls(NamedTuple):
     """The calls that can never run again: all those below `limit` except the `unfinished`."""
 
     limit: int = 0
     unfinished: frozenset[int] = frozenset()
 
-    def has_settled(self, call: int) -> bool:
+    def includes(self, call: int) -> bool:
         return call < self.limit and call not in self.unfinished
 
 
-class Ledger:
+class CallLedger:
     """Hands out call numbers and remembers which are still in use."""
 
     def __init__(self) -> None:
@@ -30,10 +28,11 @@ class Ledger:
             self._unfinished.add(call)
             return call
 
-    def settle(self, call: int) -> None:
+    def finish(self, *calls: int | None) -> None:
+        """`None` stands for a call that was never sent, and so has no number."""
         with self._lock:
-            self._unfinished.discard(call)
+            self._unfinished.difference_update(calls)
 
-    def horizon(self) -> Horizon:
+    def finished(self) -> FinishedCalls:
         with self._lock:
-            return Horizon(self._next, frozenset(self._unfinished))
+            return FinishedCalls(self._next, frozenset(self._unfinished))

@@ -21,8 +21,8 @@ from replicax.cluster.tf_config import format_tf_config
 from replicax.core.counts import require_count
 from replicax.launcher import processes
 from replicax.launcher.local_job import local_tasks
-from replicax.parameter_server.environment import python_path
-from replicax.parameter_server.roster import Roster
+from replicax.parameter_server.protocol import python_path
+from replicax.parameter_server.roster import TaskRoster
 
 _START_SECONDS = 180
 
@@ -30,16 +30,22 @@ _START_SECONDS = 180
 def local_cluster(
     workers: int = 2, ps: int = 1, *, ports: Sequence[int] | None = None
 ) -> LocalCluster:
-    """Starts `workers` worker and `ps` server processes on 127.0.0.1, and returns their resolver.
+    """Starts a parameter-server cluster as processes on 127.0.0.1.
 
-    Leaving its `with` block, or its `close()`, ends the processes and frees their ports. `ports`
-    gives the workers' ports and then the servers'; by default they are free ones.
+    Args:
+        workers: The number of workers.
+        ps: The number of parameter servers.
+        ports: The workers' ports and then the servers'. By default they are free ones.
+
+    Returns:
+        The cluster's resolver. Its `close()`, or the end of its `with` block, ends the processes.
 
     >>> with rx.local_cluster(workers=1, ps=1) as resolver:
     ...     resolver.cluster_spec().jobs
     ['worker', 'ps']
     """
-    from replicax.parameter_server import engine  # noqa: F401  Says how to install Dask, before any process starts.
+    # If Dask is missing, this says how to install it before any process starts.
+    from replicax.parameter_server import engine  # noqa: F401
 
     require_count("workers", workers)
     require_count("ps", ps)
@@ -58,7 +64,12 @@ def local_cluster(
 
 
 class LocalCluster(SimpleClusterResolver):
-    """The resolver of a running local cluster. `kill` and `restart` are for trying out faults."""
+    """The resolver of a running local cluster. `kill` and `restart` are for trying out faults.
+
+    Args:
+        addresses: Those of the workers, and then those of the servers.
+        workers: How many of the addresses are workers'.
+    """
 
     def __init__(self, addresses: list[str], workers: int) -> None:
         jobs = {"worker": addresses[:workers], "ps": addresses[workers:]}
@@ -70,11 +81,11 @@ class LocalCluster(SimpleClusterResolver):
                 config = format_tf_config(jobs, task.job, task.index)
                 env = {**task.env, "TF_CONFIG": config, "PYTHONPATH": path}
                 self._tasks[task.job, task.index] = dataclasses.replace(task, env=env)
-        self._keeper = _Keeper()
-        self._end_processes = weakref.finalize(self, self._keeper.stop)
+        self._processes = _ProcessThread()
+        self._end_processes = weakref.finalize(self, self._processes.stop)
         try:
             for task in self._tasks.values():
-                self._keeper.start(task)
+                self._processes.start(task)
             for task in self._tasks.values():
                 self._wait_until_listening(task)
         except BaseException:
@@ -82,11 +93,21 @@ class LocalCluster(SimpleClusterResolver):
             raise
 
     def pid(self, job_name: str, task_index: int) -> int | None:
-        """The id of a task's process, or `None` if it is not running."""
-        return self._keeper.pids.get(self._task(job_name, task_index).name)
+        """Returns the id of a task's process, or `None` if it is not running.
+
+        Args:
+            job_name: `"worker"` or `"ps"`.
+            task_index: The task's index in that job.
+        """
+        return self._processes.pids.get(self._task(job_name, task_index).name)
 
     def kill(self, job_name: str, task_index: int) -> None:
-        """Ends a task with SIGKILL, as the loss of its machine would."""
+        """Ends a task with SIGKILL, as the loss of its machine would.
+
+        Args:
+            job_name: `"worker"` or `"ps"`.
+            task_index: The task's index in that job.
+        """
         if pid := self.pid(job_name, task_index):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
@@ -94,11 +115,16 @@ class LocalCluster(SimpleClusterResolver):
                 time.sleep(0.005)
 
     def restart(self, job_name: str, task_index: int) -> None:
-        """Kills a task if it is running, starts it at the same address and waits for it."""
+        """Kills a task if it is running, starts it at the same address and waits for it.
+
+        Args:
+            job_name: `"worker"` or `"ps"`.
+            task_index: The task's index in that job.
+        """
         if not self._end_processes.alive:
             raise RuntimeError("This cluster is closed. Start another with `rx.local_cluster`.")
         self.kill(job_name, task_index)
-        self._keeper.start(self._task(job_name, task_index))
+        self._processes.start(self._task(job_name, task_index))
         self._wait_until_listening(self._task(job_name, task_index))
 
     def close(self) -> None:
@@ -106,7 +132,7 @@ class LocalCluster(SimpleClusterResolver):
         from replicax.parameter_server.engine.session import close_sessions
 
         try:
-            close_sessions(Roster.of(self.cluster_spec()))
+            close_sessions(TaskRoster.of(self.cluster_spec()))
         finally:
             self._end_processes()
 
@@ -126,7 +152,7 @@ class LocalCluster(SimpleClusterResolver):
     def _wait_until_listening(self, task: processes.ProcessSpec) -> None:
         address = parse_address(self.cluster_spec().task_address(task.job, task.index))
         deadline = time.monotonic() + _START_SECONDS
-        while task.name in self._keeper.pids:
+        while task.name in self._processes.pids:
             with contextlib.suppress(OSError), socket.create_connection(address, 1):
                 return
             if time.monotonic() > deadline:
@@ -139,8 +165,11 @@ class _TaskExitedError(RuntimeError):
     pass
 
 
-class _Keeper:
-    """A thread that relays output. It starts the processes too, which Linux ends along with it."""
+class _ProcessThread:
+    """Starts processes and relays their output on one thread.
+
+    Linux ends a child when the thread that started it ends, so the caller's thread will not do.
+    """
 
     def __init__(self) -> None:
         self.pids: dict[str, int] = {}

@@ -11,11 +11,11 @@ import numpy as np
 from replicax.core import arrays
 from replicax.core.key_bits import bits_type, from_bits, to_bits
 from replicax.core.pickling import pickle_code
-from replicax.parameter_server.shipping import OnServers, Parcel, Pickled, Shipper
+from replicax.parameter_server.shipping import OnServers
 from replicax.parameter_server.storage.changes import Write
-from replicax.parameter_server.storage.layout import Layout, Leaf
+from replicax.parameter_server.storage.layout import ShardLayout, StoredArray
 from replicax.parameter_server.storage.store import NoValueError
-from replicax.parameter_server.storage.update import Form, Rule, Slot, Update
+from replicax.parameter_server.storage.update import InstalledRule, Slot, Update, UpdateSignature
 from replicax.parameter_server.variables.gradients import GradientSplitter, servers_of
 from replicax.parameter_server.variables.server_access import ServerAccess
 from replicax.parameter_server.variables.server_storage import ServerStorage
@@ -30,7 +30,7 @@ class ServerUpdateBackend(UpdateBackend, OnServers):
     """The state lies beside the shards of the parameters, and never goes to a worker unasked."""
 
     def __init__(self, access: ServerAccess, request: UpdateRequest) -> None:
-        self.parcel = access.require_coordinator("An Optimizer").wrap(Pickled(b"", []))
+        self.shared = access.require_coordinator("An Optimizer").reserve()
         self._access, self._rule, self._parameters = access, request.rule, request.parameters
         self._scale = request.loss_scale
         trained = self._parameters.select([_slots(v) for v in self._parameters.variables])
@@ -42,10 +42,10 @@ class ServerUpdateBackend(UpdateBackend, OnServers):
         self._owner = owner = _storage(self.state).remote.owner
         holders, servers = servers_of([slot.leaf for slot in self._slots]), access.channel.servers
         _pickled(self._rule, "The Optax transformation")
-        servers.execute({s: [Rule(owner, s, self._slots, self._rule)] for s in holders})
-        form = Form(pickle_code(_first_state), first_written=len(trained))
+        servers.execute({s: [InstalledRule(owner, s, self._slots, self._rule)] for s in holders})
+        signature = UpdateSignature(pickle_code(_first_state), first_written=len(trained))
         with contextlib.suppress(NoValueError):  # Then a checkpoint has to give the state too.
-            servers.write([Write(owner, dict.fromkeys(holders, Update(owner, form)))])
+            servers.write([Write(owner, dict.fromkeys(holders, Update(owner, signature)))])
 
     def apply(self, local: Sequence[Any], extra_args: dict[str, Any]) -> None:
         leaves, tree = jax.tree.flatten(extra_args)
@@ -54,7 +54,7 @@ class ServerUpdateBackend(UpdateBackend, OnServers):
         function = functools.partial(_next_values, tree, static, [x.dtype for x in traced.values()])
         extras = [to_bits(x) for x in traced.values()]
         extras += [] if self._scale is None else [self._scale.value["scale"]]
-        form = Form(
+        signature = UpdateSignature(
             _pickled(function, "An extra argument of `apply_gradients`"),
             num_gradients=len(local),
             extras=tuple(map(bits_type, extras)),
@@ -63,7 +63,7 @@ class ServerUpdateBackend(UpdateBackend, OnServers):
         update = functools.partial(self._rule, extra_args)
         lazy = tables if self._changes_only_rows(update, tables) else ()
         labels = {i: self._parameters.label(i) for i in tables}
-        splitter = GradientSplitter(self._owner, self._slots, form, labels, lazy)
+        splitter = GradientSplitter(self._owner, self._slots, signature, labels, lazy)
         operands = [g.values if i in tables else g for i, g in enumerate(local)]
         operands += [g.indices for g in tables.values()] + extras
         changed = list(map(_storage, [*self._parameters.variables, *self._own]))
@@ -88,22 +88,20 @@ class ServerUpdateBackend(UpdateBackend, OnServers):
         flags = [False] * count + held
         return sparse.works_on_rows(update, whole[:count] + whole, rows[:count] + rows, flags)
 
-    def parcel_for(self, shipper: Shipper) -> Parcel:
-        self._access.require_own(shipper, "The Optimizer")
-        return self.parcel
-
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "parcel"}
+        return {name: value for name, value in vars(self).items() if name != "shared"}
 
 
-def _new_state(access: ServerAccess, request: UpdateRequest, trained: list[Leaf]) -> Variable:
+def _new_state(
+    access: ServerAccess, request: UpdateRequest, trained: list[StoredArray]
+) -> Variable:
     form, (first, *others) = request.form, servers_of(trained)
     leaves = []
     for x, owner in zip(form.types, form.owners):
-        layout = Layout((first,)) if owner is None else trained[owner].layout
+        layout = ShardLayout((first,)) if owner is None else trained[owner].layout
         # With a copy of the step count on each server, Adam needs no talk between them.
         copies = tuple(others) if owner is None and not x.shape else ()
-        leaves.append(Leaf(*bits_type(x), layout, copies))
+        leaves.append(StoredArray(*bits_type(x), layout, copies))
     access.placer.account(leaves)
     storage = ServerStorage.empty(access, "Variable 'optimizer state'", form.types, leaves)
     return Variable._over(current_owner(), "optimizer state", form.structure, storage)

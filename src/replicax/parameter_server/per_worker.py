@@ -1,16 +1,29 @@
 """Values that differ from worker to worker."""
 
-from __future__ import annotations
-
 import inspect
+import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 from replicax.parameter_server.errors import CannotShipError
-from replicax.parameter_server.shipping import Parcel, Shippable, Shipper, claim
-from replicax.parameter_server.worker_context import current_worker
+from replicax.parameter_server.shipping import SharedPickle, Shippable, Shipper
+from replicax.parameter_server.worker_context import (
+    current_worker,
+    get_current_worker_index,
+    load_shared,
+)
 
 T = TypeVar("T")
+
+
+class BuiltOnLoad:
+    """Unpickles as `build(*args)`."""
+
+    def __init__(self, build: Callable[..., object], *args: object) -> None:
+        self._call = build, *args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.call, self._call
 
 
 class PerWorkerValues(Shippable, Generic[T]):
@@ -19,6 +32,9 @@ class PerWorkerValues(Shippable, Generic[T]):
     Anywhere inside the arguments of `ClusterCoordinator.schedule`, it stands for the value of the
     worker that runs the call. That worker keeps its value from call to call, and a restarted
     worker begins again from the value given here.
+
+    Args:
+        values: As many values as the cluster has workers.
 
     >>> PerWorkerValues(["a", "b"])
     PerWorkerValues(['a', 'b'])
@@ -33,19 +49,19 @@ class PerWorkerValues(Shippable, Generic[T]):
             )
         self._values = tuple(values)
 
-    def _parcel_for(self, shipper: Shipper) -> Parcel:
+    def _shared_pickle(self, shipper: Shipper) -> SharedPickle:
         if self not in shipper.by_object:
-            shipper.by_object[self] = shipper.wrap(shipper.pickle(self._recipe(shipper)))
+            shipper.by_object[self] = shipper.share(self._recipe(shipper))
         return shipper.by_object[self]
 
-    def _recipe(self, shipper: Shipper) -> Recipe:
+    def _recipe(self, shipper: Shipper) -> BuiltOnLoad:
         if len(self._values) != shipper.num_workers:
             raise CannotShipError(
                 f"This PerWorkerValues holds {len(self._values)} values, but the cluster has "
                 f"{shipper.num_workers} workers. Give it one value for each worker."
             )
-        # A parcel each, so that a worker fetches only its own value.
-        return Recipe(_claim_own, [shipper.wrap(shipper.pickle(v)) for v in self._values])
+        # A shared pickle each, so that a worker fetches only its own value.
+        return BuiltOnLoad(_load_own, list(map(shipper.share, self._values)))
 
     def __repr__(self) -> str:
         return f"PerWorkerValues({list(self._values)!r})"
@@ -58,12 +74,12 @@ class BuiltValues(PerWorkerValues[T]):
     """Values that each worker builds when a call first needs them."""
 
     def __init__(self, build: Callable[..., T], *args: Any) -> None:
-        self._build = Recipe(build, *args)
+        self._build = BuiltOnLoad(build, *args)
 
-    def _recipe(self, shipper: Shipper) -> Recipe:
+    def _recipe(self, shipper: Shipper) -> BuiltOnLoad:
         return self._build
 
-    def __next__(self) -> Any:
+    def __next__(self) -> NoReturn:
         raise TypeError(
             "These values live on the workers. Pass them in the `args` of `coordinator.schedule`, "
             "and call `next` inside the scheduled function."
@@ -79,33 +95,19 @@ class PerWorkerDataset(BuiltValues[Iterable[Any]]):
     def __init__(self, dataset_fn: Callable[..., Iterable[Any]] | Iterable[Any]) -> None:
         super().__init__(_WorkerDataset, dataset_fn)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> BuiltValues[Iterator[Any]]:
         return BuiltValues(iter, self)
 
     def __repr__(self) -> str:
         return "<a dataset on each worker>"
 
 
-class Recipe:
-    """Unpickles as `build(*args)`."""
-
-    def __init__(self, build: Callable[..., Any], *args: Any) -> None:
-        self._build, self._args = build, args
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _call, (self._build, *self._args)
-
-
 def build_value(fn: Callable[..., T]) -> T:
-    return fn(current_worker().number) if _wants_argument(fn) else fn()
+    return fn(get_current_worker_index()) if _wants_argument(fn) else fn()
 
 
-def _call(build: Callable[..., T], *args: Any) -> T:
-    return build(*args)
-
-
-def _claim_own(tokens: list[int]) -> Any:
-    return claim(tokens[current_worker().number])
+def _load_own(tokens: list[int]) -> Any:
+    return load_shared(tokens[get_current_worker_index()])
 
 
 def _wants_argument(fn: Callable[..., Any]) -> bool:
@@ -131,7 +133,7 @@ class _WorkerDataset:
 
     def _build(self) -> Any:
         wants_context = _wants_argument(self._dataset_fn)
-        dataset = self._dataset_fn(*([current_worker().input_context()] if wants_context else []))
+        dataset = self._dataset_fn(*([current_worker().input_context] if wants_context else []))
         if not isinstance(dataset, Iterable) and not hasattr(dataset, "__getitem__"):
             raise TypeError(
                 f"The dataset function must return an iterable of batches, but gave {dataset!r}."

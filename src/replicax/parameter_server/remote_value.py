@@ -1,21 +1,17 @@
 """`RemoteValue`: the result of a scheduled call."""
 
-from __future__ import annotations
-
 import io
 import pickle
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
 
 from replicax.core.pickling import CodePickler
+from replicax.parameter_server.call_queue import CallOutcome, CallQueue
 from replicax.parameter_server.errors import CannotShipError
-from replicax.parameter_server.shipping import OnServers, Parcel, Shippable, Shipper
+from replicax.parameter_server.shipping import OnServers, SharedPickle, Shippable, Shipper
 from replicax.variables.variable import Variable
-
-if TYPE_CHECKING:
-    from replicax.parameter_server.call_queue import CallQueue
 
 T = TypeVar("T")
 
@@ -25,32 +21,38 @@ _NONE = pickle.dumps(None)
 class RemoteValue(Shippable, Generic[T]):
     """What `ClusterCoordinator.schedule` returns. Dropping it frees the result, not the call."""
 
-    __slots__ = ("__weakref__", "_outcome", "_owner", "_queue")
+    __slots__ = ("__weakref__", "_outcome", "_queue")
 
-    def __init__(self, queue: CallQueue, owner: object) -> None:
-        self._queue = queue
-        self._owner = owner  # The connection stays open while a result is awaited.
-        self._outcome: bytes | Exception | None = None
+    def __init__(self, queue: CallQueue, outcome: CallOutcome) -> None:
+        self._queue, self._outcome = queue, outcome
 
     def fetch(self) -> T:
-        """Waits for the call and returns its result, with JAX arrays as NumPy arrays.
+        """Waits for the call.
 
-        Raises the call's own error, or a `concurrent.futures.CancelledError` if it never ran.
+        Returns:
+            The call's result, with JAX arrays as NumPy arrays.
+
+        Raises:
+            Exception: The call's own error, or `concurrent.futures.CancelledError` if it never ran.
         """
-        return unpickle_result(self._queue.result(self))
+        return pickle.loads(self._queue.result(self._outcome))
 
     def get(self) -> T:
-        """Like `fetch`, but JAX arrays come back as JAX arrays."""
-        return _DeviceUnpickler(io.BytesIO(self._queue.result(self))).load()
+        """Waits for the call, as `fetch` does.
 
-    def _parcel_for(self, shipper: Shipper) -> Parcel:
+        Returns:
+            The call's result, with JAX arrays as JAX arrays.
+        """
+        return _DeviceUnpickler(io.BytesIO(self._queue.result(self._outcome))).load()
+
+    def _shared_pickle(self, shipper: Shipper) -> SharedPickle:
         raise CannotShipError(
             "A RemoteValue cannot be an input of a scheduled function. Pass `value.fetch()`."
         )
 
     def __repr__(self) -> str:
-        failed = isinstance(self._outcome, Exception)
-        state = "pending" if self._outcome is None else "failed" if failed else "ready"
+        value = self._outcome.value
+        state = "pending" if value is None else "ready" if isinstance(value, bytes) else "failed"
         return f"<RemoteValue: {state}>"
 
 
@@ -59,17 +61,13 @@ def pickle_result(result: Any) -> bytes:
         return _NONE
     file = io.BytesIO()
     try:
-        _ResultPickler(file).dump(result)
+        _CallResultPickler(file).dump(result)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise TypeError(
             f"The call ran, but its result cannot be pickled: {error}. Return arrays and plain "
             "Python values."
         ) from error
     return file.getvalue()
-
-
-def unpickle_result(data: bytes) -> Any:
-    return pickle.loads(data)
 
 
 def _device_array(array: np.ndarray) -> np.ndarray:
@@ -81,7 +79,7 @@ def _identity(value: T) -> T:
     return value
 
 
-class _ResultPickler(CodePickler):
+class _CallResultPickler(CodePickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, jax.Array) and not jax.dtypes.issubdtype(obj.dtype, jax.dtypes.prng_key):
             return _device_array, (np.asarray(obj),)

@@ -1,17 +1,16 @@
 """Which task of a parameter-server cluster listens where."""
 
-from __future__ import annotations
-
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from replicax.cluster.address import Address, parse_address
 from replicax.cluster.spec import ClusterSpec
+from replicax.parameter_server.errors import TaskLostError
 
 CHIEF_JOBS = ("chief", "master")
 
 
-class Task(NamedTuple):
+class TaskId(NamedTuple):
     """A task's job and its index in the `ClusterSpec`."""
 
     job: str
@@ -22,19 +21,20 @@ class Task(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Roster:
+class TaskRoster:
     """The tasks of a cluster. Elsewhere a server or worker is known by its place in these lists."""
 
-    addresses: dict[Task, Address]
-    servers: list[Task]
-    workers: list[Task]
-    scheduler: Task
+    spec: ClusterSpec
+    addresses: dict[TaskId, Address]
+    servers: list[TaskId]
+    workers: list[TaskId]
+    scheduler: TaskId
     """The task that hosts Dask's scheduler: the chief, or else the first server."""
 
     @classmethod
-    def of(cls, spec: ClusterSpec) -> Roster:
+    def of(cls, spec: ClusterSpec) -> Self:
         addresses = {
-            Task(job, index): parse_address(spec.task_address(job, index)).explicit()
+            TaskId(job, index): parse_address(spec.task_address(job, index)).explicit()
             for job in spec.jobs
             if job != "evaluator" or len(spec.jobs) == 1
             for index in spec.task_indices(job)
@@ -49,7 +49,7 @@ class Roster:
         servers = [task for task in addresses if task.job == "ps"]
         workers = [task for task in addresses if task.job == "worker"]
         scheduler = (chiefs or servers or sorted(addresses))[0]
-        return cls(addresses, servers, workers, scheduler)
+        return cls(spec, addresses, servers, workers, scheduler)
 
     def require_both_jobs(self) -> None:
         for job, tasks in (("worker", self.workers), ("ps", self.servers)):
@@ -60,8 +60,16 @@ class Roster:
                     "cluster with `rx.local_cluster(workers=2, ps=1)`."
                 )
 
+    def lost(self, task: TaskId, what: str) -> TaskLostError:
+        """The error for a parameter server, or the chief's scheduler, that is gone."""
+        return TaskLostError(
+            f"The task {task} at {self.addresses[task]} {what}. The job cannot go on without it: "
+            "start the task (`replicax server`), then run the script again and restore the last "
+            "checkpoint."
+        )
 
-def names(tasks: list[Task]) -> str:
+
+def names(tasks: list[TaskId]) -> str:
     """The tasks as a list for a message, cut short where there are many."""
     more = f" and {len(tasks) - 8} more" if len(tasks) > 8 else ""
     return ", ".join(map(str, tasks[:8])) + more

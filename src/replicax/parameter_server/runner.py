@@ -1,7 +1,5 @@
 """Runs one coordinator's calls on a worker."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import functools
@@ -10,76 +8,80 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from replicax.parameter_server import shipping
-from replicax.parameter_server.batch import (
+from replicax.core.jax_settings import using_settings
+from replicax.inputs.options import InputContext
+from replicax.parameter_server.errors import RemoteError
+from replicax.parameter_server.protocol import (
     BATCH_BYTES,
     BATCH_SECONDS,
-    Batch,
+    BatchResult,
+    CallBatch,
+    CallRequest,
+    EpochPosition,
     Notice,
-    Order,
-    Report,
-    Source,
-    Terms,
+    Request,
+    SchedulerApi,
+    SessionConfig,
+    Transport,
 )
-from replicax.parameter_server.environment import coordinator_settings
-from replicax.parameter_server.errors import RemoteError
 from replicax.parameter_server.remote_value import pickle_result
-from replicax.parameter_server.roster import Task
-from replicax.parameter_server.servers import Servers, Transport
-from replicax.parameter_server.strategy import ParameterServerStrategy
-from replicax.parameter_server.worker_context import WorkerContext, acting_as, current_worker
+from replicax.parameter_server.roster import TaskId
+from replicax.parameter_server.servers import Servers
+from replicax.parameter_server.worker_context import (
+    WorkerContext,
+    acting_as,
+    get_current_worker_index,
+)
+from replicax.strategies.base import Strategy
 
 _END = object()
 
 
-class Runner:
+class CallRunner:
     """Keeps the functions and values that it has loaded, and runs one batch at a time."""
 
-    def __init__(self, terms: Terms, task: Task, transport: Transport) -> None:
-        self.terms = terms
-        self.servers = Servers(terms.roster, transport, self._current_call)
-        self.call = -1
-        self._task = task
-        self._number = terms.roster.workers.index(task)
-        self._transport = transport
+    def __init__(self, config: SessionConfig, task: TaskId, transport: Transport) -> None:
+        self._config, self._task, self._transport = config, task, transport
+        self._number = config.roster.workers.index(task)
+        self._call: int | None = None
         self._writes: collections.Counter[int] = collections.Counter()
         self._fetched: dict[int, bytes] = {}
-        self._loaded: dict[int, dict[Any, Any]] = {}
+        self._loaded: dict[int, dict[int, Any]] = {}  # By token, and then by worker.
         self._cancelled: collections.deque[str] = collections.deque(maxlen=64)
         self._closed = False
 
     @functools.cached_property
-    def strategy(self) -> ParameterServerStrategy:
-        return ParameterServerStrategy._on_worker(self.terms.roster, self._task, self.servers)
+    def _strategy(self) -> Strategy:
+        servers = Servers(self._config.roster, self._transport, self._current_call)
+        return self._config.make_worker_strategy(self._config.roster, self._task, servers)
 
-    def run(self, batch: Batch) -> Report:
+    def run(self, batch: CallBatch) -> BatchResult:
         results: list[bytes] = []
         seconds: list[float] = []
         nbytes = 0
-        shipping.claimer.set(self._claim)
         try:
-            with acting_as(WorkerContext(self, self._number)), coordinator_settings(self.terms):
-                self._fetch({order.function for order in batch.orders} - self._loaded.keys())
-                for order in batch.orders:
+            with using_settings(self._config.jax_settings), acting_as(self._context(self._number)):
+                self._fetch({call.function for call in batch.calls} - self._loaded.keys())
+                for call in batch.calls:
                     if self._closed or batch.group in self._cancelled:
                         break
                     start = time.perf_counter()
-                    data = [self._next(batch.source, len(results))] if batch.source else []
+                    data = [self._item(batch.position, len(results))] if batch.position else []
                     if data and data[0] is _END:
-                        return Report(results, seconds, exhausted=True)
-                    results.append(self._run_call(order, data))
+                        return BatchResult(results, seconds, exhausted=True)
+                    results.append(self._run_call(call, data))
                     seconds.append(time.perf_counter() - start)
                     nbytes += len(results[-1])
                     if sum(seconds) > BATCH_SECONDS or nbytes > BATCH_BYTES:
                         break
         except BaseException as error:
             if self._closed:  # This task is stopping, which is not the call's fault.
-                return Report(results, seconds)
+                return BatchResult(results, seconds)
             self._cancelled.append(batch.group)
-            return Report(results, seconds, RemoteError.capture(error, self._task))
+            return BatchResult(results, seconds, RemoteError.capture(error, self._task))
         finally:
             self._fetched.clear()
-        return Report(results, seconds)
+        return BatchResult(results, seconds)
 
     def take_notice(self, notice: Notice) -> None:
         for token in notice.released:
@@ -90,27 +92,31 @@ class Runner:
             self._closed = True
             self._loaded.clear()
 
-    def _run_call(self, order: Order, data: list[Any]) -> bytes:
-        fn = self._claim(order.function)
-        args, kwargs = pickle.loads(order.arguments)
-        self.call, self._writes = order.number, collections.Counter()
+    def _context(self, worker: int) -> WorkerContext:
+        pipeline = InputContext(len(self._config.roster.workers), worker, 1)
+        return WorkerContext(self._strategy, pipeline, self._load)
+
+    def _run_call(self, call: CallRequest, data: list[Any]) -> bytes:
+        fn = self._load(call.function)
+        args, kwargs = pickle.loads(call.arguments)
+        self._call, self._writes = call.number, collections.Counter()
         try:
-            with self.strategy.scope():
+            with self._strategy.scope():
                 return pickle_result(fn(*data, *args, **kwargs))
         finally:
-            self.call = -1
+            self._call = None
 
     @contextlib.contextmanager
     def _current_call(self) -> Iterator[tuple[int, collections.Counter[int]]]:
-        if self.call < 0:
+        if self._call is None:
             raise RuntimeError(
                 "On a worker, only a scheduled call may write to a Variable. Move the write out "
                 "of the dataset or per-worker function, and into the scheduled one."
             )
-        yield self.call, self._writes
+        yield self._call, self._writes
 
-    def _claim(self, token: int) -> Any:
-        loaded, number = self._loaded.setdefault(token, {}), current_worker().number
+    def _load(self, token: int) -> Any:
+        loaded, number = self._loaded.setdefault(token, {}), get_current_worker_index()
         if number not in loaded:
             self._fetch({token} - self._fetched.keys())
             try:
@@ -125,25 +131,25 @@ class Runner:
 
     def _fetch(self, tokens: set[int]) -> None:
         if tokens:
-            request = (self.terms.roster.scheduler, "fetch_parcels", (tokens,))
-            self._fetched.update(self._transport.ask_all([request])[0])
+            request = Request(self._config.roster.scheduler, SchedulerApi.fetch_pickles, tokens)
+            self._fetched.update(self._transport.call_all([request])[0])
 
-    def _next(self, source: Source, offset: int) -> Any:
-        """The item at a place in a worker's share, from the iterator in hand where it is there."""
-        wanted = source.position + offset
-        cursors = self._loaded.setdefault(source.epoch, {})
-        with acting_as(WorkerContext(self, source.worker)):
-            iterator, position = cursors.pop(source.worker, (None, 0))
+    def _item(self, start: EpochPosition, offset: int) -> Any:
+        """An item of a worker's share of an epoch. After a fault, it skips ahead to that item."""
+        wanted = start.offset + offset
+        cursors = self._loaded.setdefault(start.epoch, {})
+        with acting_as(self._context(start.worker)):
+            iterator, position = cursors.pop(start.worker, (None, 0))
             if iterator is None or position > wanted:
-                iterator, position = iter(self._claim(source.dataset)), 0
+                iterator, position = iter(self._load(start.dataset)), 0
             for skipped in range(position, wanted):
                 if next(iterator, _END) is _END:
                     raise RuntimeError(
-                        f"The dataset of worker {source.worker} was built again after a fault, "
+                        f"The dataset of worker {start.worker} was built again after a fault, "
                         f"and ended after {skipped} batches where it had at least {wanted}. "
                         "Make the dataset function give the same batches each time."
                     )
             item = next(iterator, _END)
         if item is not _END:
-            cursors[source.worker] = (iterator, wanted + 1)
+            cursors[start.worker] = (iterator, wanted + 1)
         return item

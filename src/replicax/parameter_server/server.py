@@ -8,20 +8,28 @@ from typing import TYPE_CHECKING, Any
 
 from replicax.cluster.address import LOOPBACK
 from replicax.cluster.spec import ClusterSpec, parse_task_index
-from replicax.parameter_server.roster import Roster, Task
+from replicax.parameter_server.roster import TaskId, TaskRoster
 
 if TYPE_CHECKING:
-    from replicax.parameter_server.engine.hosting import Host
+    from replicax.parameter_server.engine.hosting import TaskHost
+    from replicax.parameter_server.engine.security import SecurityOptions
 
 
 class Server:
     """Serves one task of a cluster at its address, on a background thread.
 
-    Tasks may start in any order, and outlast their coordinator. `job_name` and `task_index` may
-    be left out where the cluster has only one job, or the job only one task. An address that is
-    not loopback needs `security`, a dict of the paths `ca_file`, `cert` and `key` for mutual TLS
-    (or a `distributed.Security`), unless `insecure` is true. `protocol` and `config` are accepted
-    for code written for TensorFlow, and change nothing.
+    Tasks may start in any order, and outlast their coordinator.
+
+    Args:
+        cluster: A `ClusterSpec`, or the dict for one.
+        job_name: This task's job. It may be left out where the cluster has only one.
+        task_index: This task's index. It may be left out where the job has only one task.
+        protocol: Accepted for code written for TensorFlow. One that names TLS needs `security`.
+        config: Accepted for code written for TensorFlow, and ignored.
+        start: Whether to start listening now.
+        security: The paths `ca_file`, `cert` and `key` for mutual TLS, as a dict, or a
+            `distributed.Security`. An address that is not loopback needs it.
+        insecure: Allows addresses other than loopback without TLS.
 
     >>> server = rx.Server.create_local_server()
     >>> server.target.startswith("tcp://127.0.0.1:")
@@ -35,22 +43,21 @@ class Server:
         job_name: str | None = None,
         task_index: int | None = None,
         protocol: str | None = None,
-        config: Any = None,
+        config: object = None,
         start: bool = True,
         *,
-        security: Any = None,
+        security: SecurityOptions = None,
         insecure: bool = False,
     ) -> None:
         from replicax.parameter_server.engine.security import resolve_access
 
-        spec = ClusterSpec(cluster)
-        self._roster = Roster.of(spec)
-        self._task = _choose_task(spec, self._roster, job_name, task_index)
+        self._roster = TaskRoster.of(ClusterSpec(cluster))
+        self._task = _choose_task(self._roster, job_name, task_index)
         role = "scheduler" if self._task == self._roster.scheduler else "worker"
-        self._access = resolve_access(self._roster, security, insecure, [role])
+        self._access = resolve_access(self._roster, security, insecure, role)
         if protocol and "tls" in protocol.lower() and self._access.scheme != "tls":
             raise ValueError(f"The protocol {protocol!r} needs certificates. Pass `security=`.")
-        self._host: Host | None = None
+        self._host: TaskHost | None = None
         self._lock = threading.Lock()
         self._url = self._access.url(self._roster.addresses[self._task])
         self._stopped = False
@@ -58,8 +65,13 @@ class Server:
             self.start()
 
     @staticmethod
-    def create_local_server(config: Any = None, start: bool = True) -> Server:
-        """A cluster of one task, on a free port of 127.0.0.1."""
+    def create_local_server(config: object = None, start: bool = True) -> Server:
+        """Returns the server of a cluster of one task, on a free port of 127.0.0.1.
+
+        Args:
+            config: Accepted for code written for TensorFlow, and ignored.
+            start: Whether to start listening now.
+        """
         return Server({"localhost": [f"{LOOPBACK}:0"]}, config=config, start=start)
 
     @property
@@ -69,11 +81,11 @@ class Server:
 
     def start(self) -> None:
         """Listens, and returns without waiting for other tasks. Does nothing if it is running."""
-        from replicax.parameter_server.engine.hosting import Host
+        from replicax.parameter_server.engine.hosting import TaskHost
 
         with self._lock:
             if self._host is None:
-                self._host = Host(self._task, self._roster, self._access)
+                self._host = TaskHost(self._task, self._roster, self._access)
                 self._url, self._stopped = self._host.url, False
 
     def join(self) -> None:
@@ -101,7 +113,8 @@ class Server:
         return f"<Server: {self._task} at {self._url}>"
 
 
-def _choose_task(spec: ClusterSpec, roster: Roster, job: str | None, index: int | None) -> Task:
+def _choose_task(roster: TaskRoster, job: str | None, index: int | None) -> TaskId:
+    spec = roster.spec
     if job is None:
         if len(spec.jobs) > 1:
             raise ValueError(f"The cluster has the jobs {spec.jobs}. Choose one with `job_name=`.")
@@ -113,7 +126,7 @@ def _choose_task(spec: ClusterSpec, roster: Roster, job: str | None, index: int 
             )
         (index,) = spec.task_indices(job)
     spec.task_address(job, index)
-    task = Task(job, parse_task_index(index))
+    task = TaskId(job, parse_task_index(index))
     if task not in roster.addresses:
         raise ValueError(f"The task {task} reads checkpoints, and needs no Server.")
     if roster.addresses[task].port == 0 and len(roster.addresses) > 1:

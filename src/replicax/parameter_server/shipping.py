@@ -1,9 +1,8 @@
-"""Pickling for the cluster. What calls share travels once, as a parcel that they refer to."""
+"""Pickling for the cluster. What calls share travels once, as a `SharedPickle`."""
 
 from __future__ import annotations
 
 import collections
-import contextvars
 import copyreg
 import dis
 import functools
@@ -14,40 +13,46 @@ import operator
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from replicax.core.pickling import CodePickler
 from replicax.parameter_server.errors import CannotShipError
+from replicax.parameter_server.worker_context import load_shared
 from replicax.training.optimizer.optimizer import Optimizer
 from replicax.variables.variable import Variable
 
-_RECENT_PARCELS = 64
+_RECENT_PICKLES = 64
 _RECENT_BYTES = 16 << 20
-
-claimer: contextvars.ContextVar[Callable[[int], Any]] = contextvars.ContextVar("claimer")
-"""Turns a token into its object. Set by whoever unpickles."""
-
-
-def claim(token: int) -> Any:
-    return claimer.get()(token)
 
 
 class Pickled(NamedTuple):
-    """Bytes, and the parcels that they refer to."""
+    """Bytes, and the shared pickles that they refer to."""
 
     data: bytes
-    needs: list[Parcel]
+    needs: list[SharedPickle]
 
 
-class Parcel:
-    """A pickle that each worker fetches and loads once. The cluster drops it when we do."""
+class SharedPickle:
+    """A pickle that the scheduler stores under a token, and that each worker loads once.
 
-    def __init__(self, token: int, pickled: Pickled) -> None:
-        self.token = token
+    When this object is collected, all tasks drop what they keep under its token.
+    """
+
+    def __init__(self, shipper: Shipper, pickled: Pickled) -> None:
+        self.token, self._shipper = shipper.new_token(), weakref.ref(shipper)
         self.data, self.needs = pickled
         self.published = False
         self._accounted = False
+        weakref.finalize(self, shipper.released.append, self.token).atexit = False
+
+    def require_from(self, shipper: Shipper, what: str) -> SharedPickle:
+        if self._shipper() is not shipper:
+            raise CannotShipError(
+                f"{what} belongs to another ParameterServerStrategy than this coordinator's. Make "
+                "the Variables in the scope of `coordinator.strategy`."
+            )
+        return self
 
     def unaccounted_bytes(self) -> int:
         """Its size, for the first call that asks: later ones add nothing to the queue's memory."""
@@ -60,96 +65,94 @@ class Shippable:
 
     __slots__ = ()
 
-    def _parcel_for(self, shipper: Shipper) -> Parcel:
+    def _shared_pickle(self, shipper: Shipper) -> SharedPickle:
         raise NotImplementedError
 
 
 class OnServers:
-    """A storage or an update back end. Its parcel carries the Variable or Optimizer that has it.
+    """A storage or an update back end. Its pickle carries the Variable or Optimizer that has it.
 
-    The parcel is filled when it is first sent, so that a subclass's own attributes go along.
+    The pickle is filled when it is first sent, so that a subclass's own attributes go along.
     """
 
-    parcel: Parcel
-
-    def parcel_for(self, shipper: Shipper) -> Parcel:
-        raise NotImplementedError
+    shared: SharedPickle
 
 
 class Shipper:
-    """Makes the parcels of one coordinator."""
+    """Makes the shared pickles of one coordinator."""
 
     def __init__(self, num_workers: int) -> None:
         self.num_workers = num_workers
         self.released: collections.deque[int] = collections.deque()
-        self.by_object: weakref.WeakKeyDictionary[Any, Parcel] = weakref.WeakKeyDictionary()
+        self.by_object = weakref.WeakKeyDictionary[Shippable, SharedPickle]()
         self._tokens = itertools.count()
         self._lock = threading.RLock()
-        self._functions: weakref.WeakKeyDictionary[Any, tuple[list[Any], Parcel]]
-        self._functions = weakref.WeakKeyDictionary()
-        self._by_content: weakref.WeakValueDictionary[bytes, Parcel] = weakref.WeakValueDictionary()
+        self._functions = weakref.WeakKeyDictionary[object, tuple[list[object], SharedPickle]]()
+        self._by_content = weakref.WeakValueDictionary[bytes, SharedPickle]()
         # Keeps the compiled step of a lambda that is written anew, but the same, for each call.
-        self._recent: dict[bytes, tuple[Parcel, int]] = {}
+        self._recent: dict[bytes, tuple[SharedPickle, int]] = {}
 
     def new_token(self) -> int:
         return next(self._tokens)
 
-    def pickle(self, value: Any, *, is_argument: bool = False) -> Pickled:
-        file = io.BytesIO()
-        pickler = _ParcelPickler(file, self, is_argument, [])
+    def pickle(
+        self, value: object, *, is_argument: bool = False, within: Sequence[object] = ()
+    ) -> Pickled:
+        """`within` lists the Variables and Optimizers that are being pickled, outermost first."""
+        pickler = _SharingPickler(file := io.BytesIO(), self, is_argument, within)
         pickler.dump(value)
         return Pickled(file.getvalue(), pickler.needs)
 
-    def holder(self, holder: Variable | Optimizer, part: OnServers, within: list[Any]) -> Parcel:
-        """The parcel of a Variable or an Optimizer. `within` lists those that refer to it."""
+    def share(self, value: object) -> SharedPickle:
+        return SharedPickle(self, self.pickle(value))
+
+    def reserve(self) -> SharedPickle:
+        """An empty pickle. The servers keep arrays under its token for as long as it lives."""
+        return SharedPickle(self, Pickled(b"", []))
+
+    def holder(self, holder: object, part: OnServers, within: Sequence[object]) -> SharedPickle:
+        """The pickle of the Variable or Optimizer whose storage or back end is `part`."""
+        name = holder._label if isinstance(holder, Variable) else "The Optimizer"
+        shared = part.shared.require_from(self, name)
+        if any(outer is holder for outer in within):
+            raise CannotShipError(
+                f"{holder!r} and {within[-1]!r} hold each other, so neither can reach a worker "
+                "first. Remove one of the two attributes."
+            )
         with self._lock:
-            parcel = part.parcel_for(self)
-            if any(outer is holder for outer in within):
-                raise CannotShipError(
-                    f"{holder!r} and {within[-1]!r} hold each other, so neither can reach a worker "
-                    "first. Remove one of the two attributes."
-                )
-            if not parcel.data:
-                file = io.BytesIO()
-                pickler = _ParcelPickler(file, self, False, [*within, holder])
-                pickler.dump(holder)
-                parcel.data, parcel.needs = file.getvalue(), pickler.needs
-            return parcel
+            if not (shared.data or shared.published):
+                shared.data, shared.needs = self.pickle(holder, within=[*within, holder])
+        return shared
 
-    def wrap(self, pickled: Pickled, token: int | None = None) -> Parcel:
-        parcel = Parcel(self.new_token() if token is None else token, pickled)
-        weakref.finalize(parcel, self.released.append, parcel.token).atexit = False
-        return parcel
-
-    def function(self, fn: Callable[..., Any]) -> Parcel:
-        """The parcel of a callable, pickled again only when a name that it uses is rebound."""
+    def function(self, fn: Callable[..., Any]) -> SharedPickle:
+        """The pickle of a callable, made again only when a name that it uses is rebound."""
         with self._lock:
             holder = getattr(fn, "__self__", fn) if isinstance(fn, types.MethodType) else fn
             bindings = list(_bindings(fn, set()))
             try:
-                known, parcel = self._functions[holder]
+                known, shared = self._functions[holder]
                 if len(known) == len(bindings) and all(map(operator.is_, known, bindings)):
-                    return parcel
+                    return shared
             except (KeyError, TypeError):
                 pass
-            parcel = self.by_content(fn)
+            shared = self.by_content(fn)
             if type(holder).__hash__ is object.__hash__ and type(holder).__weakrefoffset__:
-                self._functions[holder] = (bindings, parcel)
-            return parcel
+                self._functions[holder] = (bindings, shared)
+            return shared
 
-    def by_content(self, value: Any) -> Parcel:
-        """One parcel for all values that pickle alike."""
+    def by_content(self, value: object) -> SharedPickle:
+        """One pickle for all values that pickle alike."""
         with self._lock:
             pickled = self.pickle(value)
             digest = hashlib.sha256(pickled.data).digest()
-            parcel = self._by_content.get(digest) or self.wrap(pickled)
-            self._by_content[digest] = parcel
-            self._recent[digest] = self._recent.pop(digest, (parcel, len(pickled.data)))
-            while len(self._recent) > _RECENT_PARCELS or (
+            shared = self._by_content.get(digest) or SharedPickle(self, pickled)
+            self._by_content[digest] = shared
+            self._recent[digest] = self._recent.pop(digest, (shared, len(pickled.data)))
+            while len(self._recent) > _RECENT_PICKLES or (
                 len(self._recent) > 1 and sum(n for _, n in self._recent.values()) > _RECENT_BYTES
             ):
                 del self._recent[next(iter(self._recent))]
-            return parcel
+            return shared
 
     def forget_recent(self) -> None:
         """Lets go of functions that only the cache keeps, and so of the Variables they use."""
@@ -157,28 +160,26 @@ class Shipper:
             self._recent.clear()
 
 
-class _ParcelPickler(CodePickler):
+class _SharingPickler(CodePickler):
     def __init__(
-        self, file: io.BytesIO, shipper: Shipper, is_argument: bool, within: list[Any]
+        self, file: io.BytesIO, shipper: Shipper, is_argument: bool, within: Sequence[object]
     ) -> None:
         super().__init__(file)
-        self.needs: list[Parcel] = []
-        self._shipper = shipper
-        self._is_argument = is_argument
-        self._within = within
+        self.needs: list[SharedPickle] = []
+        self._shipper, self._is_argument, self._within = shipper, is_argument, within
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, Parcel):
+        if isinstance(obj, SharedPickle):
             self.needs.append(obj)
             return int, (obj.token,)
         if isinstance(obj, Shippable):
-            return claim, (obj._parcel_for(self._shipper),)
+            return load_shared, (obj._shared_pickle(self._shipper),)
         if self._within and obj is self._within[-1]:
             return copyreg.__newobj__, (type(obj),), vars(obj)  # type: ignore[attr-defined]
         if isinstance(obj, Variable | Optimizer):
             part = obj._storage if isinstance(obj, Variable) else obj._backend
             if isinstance(part, OnServers):
-                return claim, (self._shipper.holder(obj, part, self._within),)
+                return load_shared, (self._shipper.holder(obj, part, self._within),)
             raise CannotShipError(
                 f"{obj!r} is not on the parameter servers, so each worker would change a copy of "
                 "its own. Make it inside `with strategy.scope():`."
@@ -194,13 +195,14 @@ class _ParcelPickler(CodePickler):
             )
         # A step that is passed as an argument must stay one object, or each call would compile it.
         if isinstance(obj, types.FunctionType):
-            return reduced if reduced is NotImplemented else (claim, (self._shipper.function(obj),))
-        if callable(obj) and not isinstance(obj, type | types.BuiltinFunctionType):
-            return claim, (self._shipper.by_content(obj),)
+            if reduced is not NotImplemented:  # Otherwise the worker imports it.
+                return load_shared, (self._shipper.function(obj),)
+        elif callable(obj) and not isinstance(obj, type | types.BuiltinFunctionType):
+            return load_shared, (self._shipper.by_content(obj),)
         return reduced
 
 
-def _bindings(fn: Any, seen: set[int]) -> Iterator[Any]:
+def _bindings(fn: Any, seen: set[int]) -> Iterator[object]:
     """What the names in a function stand for now, through the helpers of its own module."""
     if id(fn) in seen:
         return
@@ -229,7 +231,7 @@ def _bindings(fn: Any, seen: set[int]) -> Iterator[Any]:
         yield from getattr(fn, "__dict__", {}).values()
 
 
-def _contents(cell: types.CellType) -> Any:
+def _contents(cell: types.CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:

@@ -9,17 +9,16 @@ from typing import TYPE_CHECKING, Any, Self
 
 import jax
 
-from replicax.cluster.resolvers import SimpleClusterResolver
-from replicax.cluster.spec import ClusterSpec
+from replicax.cluster.resolvers import ClusterResolver, SimpleClusterResolver
 from replicax.core.mesh import ReplicaMesh
 from replicax.inputs.dataset import DistributedDataset
 from replicax.inputs.options import InputContext, InputOptions
 from replicax.parameter_server.optimizer import ServerUpdateBackend
-from replicax.parameter_server.per_worker import Recipe
-from replicax.parameter_server.roster import Roster, Task
+from replicax.parameter_server.per_worker import BuiltOnLoad
+from replicax.parameter_server.roster import TaskId, TaskRoster
 from replicax.parameter_server.servers import Servers
-from replicax.parameter_server.shipping import Parcel, Shippable, Shipper
-from replicax.parameter_server.variables.channel import Channel
+from replicax.parameter_server.shipping import SharedPickle, Shippable, Shipper
+from replicax.parameter_server.variables.channel import ServerChannel
 from replicax.parameter_server.variables.server_access import ServerAccess
 from replicax.parameter_server.variables.server_storage import ServerStorage
 from replicax.parameter_server.views import strategy_html
@@ -27,9 +26,10 @@ from replicax.parameter_server.worker_context import current_worker
 from replicax.strategies.base import Strategy
 from replicax.training.optimizer.backend import UpdateBackendFactory, UpdateRequest
 from replicax.variables.owner import StorageRequest
-from replicax.variables.partitioners import require_partitioner
+from replicax.variables.partitioners import Partitioner, require_partitioner
 
 if TYPE_CHECKING:
+    from replicax.parameter_server.engine.security import SecurityOptions
     from replicax.parameter_server.engine.session import Session
 
 
@@ -62,15 +62,15 @@ class ParameterServerStrategy(Strategy, UpdateBackendFactory, Shippable):
     _has_copy_per_replica = False
     _session: Session | None = None  # None on a worker.
     _access: ServerAccess
-    _parcel: Parcel
+    _shared: SharedPickle
 
     def __init__(
         self,
-        cluster_resolver: Any,
-        variable_partitioner: Any = None,
+        cluster_resolver: ClusterResolver,
+        variable_partitioner: Partitioner | None = None,
         *,
         timeout: float = 30.0,
-        security: Any = None,
+        security: SecurityOptions = None,
         insecure: bool = False,
     ) -> None:
         from replicax.parameter_server.engine.security import resolve_access
@@ -80,31 +80,17 @@ class ParameterServerStrategy(Strategy, UpdateBackendFactory, Shippable):
         require_partitioner(variable_partitioner, "variable_partitioner")
         if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, but is {timeout!r}.")
-        access = resolve_access(roster, security, insecure, ["client"])
+        access = resolve_access(roster, security, insecure, "client")
         super().__init__(
             ReplicaMesh.over(jax.local_devices()[:1]),
             variable_partitioner=variable_partitioner,
             cluster_resolver=cluster_resolver,
         )
-        self._session = session = Session(roster, access, float(timeout))
-        channel = Channel(session.servers, self._replicas)
+        self._session = session = Session(roster, access, float(timeout), _on_worker)
+        channel = ServerChannel(session.servers, self._replicas)
         self._access = ServerAccess(roster, channel, session.shipper)
-        self._parcel = session.shipper.wrap(session.shipper.pickle(Recipe(_of_this_worker)))
+        self._shared = session.shipper.share(BuiltOnLoad(_of_this_worker))
         weakref.finalize(self, session.close, wait=False).atexit = False
-
-    @classmethod
-    def _on_worker(cls, roster: Roster, task: Task, servers: Servers) -> Self:
-        """What the coordinator's strategy stands for in the calls that a worker runs."""
-        jobs: dict[str, dict[int, str]] = {}
-        for (job, index), address in roster.addresses.items():
-            jobs.setdefault(job, {})[index] = str(address)
-        resolver = SimpleClusterResolver(ClusterSpec(jobs), task_type=task.job, task_id=task.number)
-        self = object.__new__(cls)
-        replicas = ReplicaMesh.over(jax.local_devices()[:1])
-        Strategy.__init__(self, replicas, cluster_resolver=resolver)
-        self._access = ServerAccess(roster, Channel(servers, replicas))
-        self._first_key_stream = roster.workers.index(task)
-        return self
 
     @property
     def _is_chief(self) -> bool:
@@ -115,17 +101,27 @@ class ParameterServerStrategy(Strategy, UpdateBackendFactory, Shippable):
         dataset_fn: Callable[[InputContext], Iterable[Any]],
         options: InputOptions | None = None,
     ) -> DistributedDataset:
-        """Inside a per-worker dataset function, the context has one pipeline for each worker."""
+        """Makes a dataset from a function. Call it inside a per-worker dataset function.
+
+        Args:
+            dataset_fn: Takes an `InputContext`, which there has one pipeline for each worker.
+            options: As for any strategy.
+
+        Returns:
+            The distributed dataset of this worker.
+        """
         if self._session is not None or not callable(dataset_fn):
             return super().distribute_datasets_from_function(dataset_fn, options)
-        context = current_worker().input_context()
+        context = current_worker().input_context
         return super().distribute_datasets_from_function(lambda _: dataset_fn(context), options)
 
     experimental_distribute_datasets_from_function = distribute_datasets_from_function
 
     def close(self) -> None:
         """Cancels what is queued and frees the Variables. The tasks stay, for the next strategy."""
-        self._require_coordinator("A call of `close`").close()
+        self._access.require_coordinator("A call of `close`")
+        assert self._session is not None
+        self._session.close()
 
     def __enter__(self) -> Self:
         return self
@@ -133,20 +129,14 @@ class ParameterServerStrategy(Strategy, UpdateBackendFactory, Shippable):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _require_coordinator(self, what: str) -> Session:
-        self._access.require_coordinator(what)
-        assert self._session is not None
-        return self._session
-
     def _create_storage(self, request: StorageRequest) -> ServerStorage:
         return ServerStorage.create(self._access, request)
 
     def _create_update_backend(self, request: UpdateRequest) -> ServerUpdateBackend:
         return ServerUpdateBackend(self._access, request)
 
-    def _parcel_for(self, shipper: Shipper) -> Parcel:
-        self._access.require_own(shipper, "The strategy that the function uses")
-        return self._parcel
+    def _shared_pickle(self, shipper: Shipper) -> SharedPickle:
+        return self._shared.require_from(shipper, "The strategy that the function uses")
 
     def __repr__(self) -> str:
         workers, servers = len(self._access.roster.workers), len(self._access.roster.servers)
@@ -157,14 +147,14 @@ class ParameterServerStrategy(Strategy, UpdateBackendFactory, Shippable):
         return strategy_html(self._access.roster, (x for s in storages for x in s.remote.leaves))
 
 
-def _checked_roster(resolver: Any) -> Roster:
+def _checked_roster(resolver: ClusterResolver) -> TaskRoster:
     if not hasattr(resolver, "cluster_spec"):
         raise TypeError(
             f"ParameterServerStrategy takes a cluster resolver, but got {resolver!r:.80}. Pass "
             "`rx.TFConfigClusterResolver()`, `rx.SimpleClusterResolver(rx.ClusterSpec(jobs))` or "
             "`rx.local_cluster()`."
         )
-    roster = Roster.of(resolver.cluster_spec())
+    roster = TaskRoster.of(resolver.cluster_spec())
     roster.require_both_jobs()
     if (job := getattr(resolver, "task_type", None)) in ("worker", "ps"):
         raise ValueError(
@@ -174,5 +164,16 @@ def _checked_roster(resolver: Any) -> Roster:
     return roster
 
 
-def _of_this_worker() -> ParameterServerStrategy:
-    return current_worker().runner.strategy
+def _on_worker(roster: TaskRoster, task: TaskId, servers: Servers) -> ParameterServerStrategy:
+    """What the coordinator's strategy stands for in the calls that a worker runs."""
+    resolver = SimpleClusterResolver(roster.spec, task_type=task.job, task_id=task.number)
+    strategy = object.__new__(ParameterServerStrategy)
+    replicas = ReplicaMesh.over(jax.local_devices()[:1])
+    Strategy.__init__(strategy, replicas, cluster_resolver=resolver)
+    strategy._access = ServerAccess(roster, ServerChannel(servers, replicas))
+    strategy._first_key_stream = roster.workers.index(task)
+    return strategy
+
+
+def _of_this_worker() -> Strategy:
+    return current_worker().strategy

@@ -4,19 +4,19 @@ import collections
 from collections.abc import Iterable, Sequence
 
 from replicax.core import arrays, html
-from replicax.parameter_server.roster import Roster, names
-from replicax.parameter_server.storage.layout import Leaf
+from replicax.parameter_server.roster import TaskRoster, names
+from replicax.parameter_server.storage.layout import StoredArray
 from replicax.variables.layout import Layout
 from replicax.variables.structure import Structure
 from replicax.variables.views import contents, index_text, num_bytes, path_of
 
 
-def placement(leaves: Sequence[Leaf]) -> str:
+def placement(leaves: Sequence[StoredArray]) -> str:
     servers = {server for leaf in leaves for server in leaf.layout.servers}
     return f"on {html.counted(len(servers), 'parameter server')}"
 
 
-def strategy_html(roster: Roster, leaves: Iterable[Leaf]) -> str:
+def strategy_html(roster: TaskRoster, leaves: Iterable[StoredArray]) -> str:
     held: collections.Counter[int] = collections.Counter()
     for leaf in leaves:
         for shard, shape in enumerate(leaf.layout.shapes(leaf.shape)):
@@ -39,8 +39,8 @@ def variable_html(
     name: str,
     structure: Structure,
     layouts: Sequence[Layout],
-    leaves: Sequence[Leaf],
-    roster: Roster,
+    leaves: Sequence[StoredArray],
+    roster: TaskRoster,
 ) -> str:
     """A row for each shard of a single array, or for each array of a pytree."""
     summary = f"{contents(structure, layouts)}, {placement(leaves)}"
@@ -57,7 +57,7 @@ def variable_html(
     return html.card(name, summary, html.table(("array", "type", "shards on"), rows, len(leaves)))
 
 
-def _by_shard(leaf: Leaf, roster: Roster) -> html.Html:
+def _by_shard(leaf: StoredArray, roster: TaskRoster) -> html.Html:
     layout = leaf.layout
     parts: list[tuple[str, str]] = [(html.bar(0, 1, 1), "all")]
     if (axis := layout.axis) is not None:

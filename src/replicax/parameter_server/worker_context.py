@@ -1,24 +1,22 @@
 """What a scheduled function can know of the worker that runs it."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from replicax.inputs.options import InputContext
-
-if TYPE_CHECKING:
-    from replicax.parameter_server.runner import Runner
+from replicax.strategies.base import Strategy
 
 
 class WorkerContext(NamedTuple):
-    runner: Runner
-    number: int
+    """The worker that the running code acts for."""
 
-    def input_context(self) -> InputContext:
-        return InputContext(len(self.runner.terms.roster.workers), self.number, 1)
+    strategy: Strategy
+    input_context: InputContext
+    """It has one pipeline for each worker."""
+    load: Callable[[int], Any]
+    """Turns the token of a `SharedPickle` into its object."""
 
 
 _current: contextvars.ContextVar[WorkerContext] = contextvars.ContextVar("worker")
@@ -43,6 +41,18 @@ def current_worker() -> WorkerContext:
     return context
 
 
+def load_shared(token: int) -> Any:
+    """The object of a `SharedPickle`, which this worker fetches and unpickles on first use."""
+    return current_worker().load(token)
+
+
 def get_current_worker_index() -> int:
-    """The place, in task order, of the worker that runs this scheduled or dataset function."""
-    return current_worker().number
+    """Says which worker runs this scheduled function or dataset function.
+
+    Returns:
+        The worker's place in task order, from 0.
+
+    Raises:
+        RuntimeError: On the coordinator.
+    """
+    return current_worker().input_context.input_pipeline_id

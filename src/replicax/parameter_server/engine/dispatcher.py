@@ -1,6 +1,4 @@
-"""Sends calls to Dask in batches. Dask picks the worker, and another if that one dies."""
-
-from __future__ import annotations
+"""The one loop that sends scheduled calls and epochs to the workers, in batches."""
 
 import asyncio
 import collections
@@ -8,95 +6,151 @@ import itertools
 import math
 import pickle
 import time
-from collections.abc import Awaitable, Hashable, Iterable
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Awaitable, Hashable, Iterator
+from typing import cast
 
-from distributed import KilledWorker
+from distributed import Client, KilledWorker
 
-from replicax.parameter_server.batch import (
+from replicax.parameter_server.call_queue import Call, CallQueue, PendingBatch
+from replicax.parameter_server.engine.dask_compat import MAX_LOST_WORKERS
+from replicax.parameter_server.engine.epoch import Epoch
+from replicax.parameter_server.engine.loop import first_of
+from replicax.parameter_server.engine.membership import Membership
+from replicax.parameter_server.engine.rpc import RpcClient
+from replicax.parameter_server.engine.worker_node import RUNS_CALLS, run_batch
+from replicax.parameter_server.errors import TaskLostError
+from replicax.parameter_server.protocol import (
     BATCH_BYTES,
     BATCH_CALLS,
     BATCH_SECONDS,
-    Batch,
+    BatchResult,
+    CallBatch,
+    CallRequest,
     Notice,
-    Order,
-    Report,
+    Request,
+    SchedulerApi,
 )
-from replicax.parameter_server.call_queue import Call
-from replicax.parameter_server.engine.loop import first_of
-from replicax.parameter_server.engine.settings import MAX_LOST_WORKERS
-from replicax.parameter_server.engine.worker_node import RUNS_CALLS, run_batch
-from replicax.parameter_server.errors import TaskLostError
-from replicax.parameter_server.roster import Task, names
-from replicax.parameter_server.shipping import Parcel
-
-if TYPE_CHECKING:
-    from replicax.parameter_server.engine.session import Session
+from replicax.parameter_server.roster import TaskId
+from replicax.parameter_server.shipping import SharedPickle
 
 _GRACE_SECONDS = 3
 _RESTING_KEYS = 1024
-"""Dask caches something for each task key, so one is used again, long after its task is gone."""
+"""Dask caches something for each task key, so keys are reused, after this many other tasks."""
 
 
 class Dispatcher:
-    """Keeps one batch in flight for each live worker, so that one worker runs calls in order."""
+    """Runs each batch as one Dask task.
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    Dask picks the worker for scheduled calls, and another if that one dies. There is one such
+    batch in flight for each live worker, so a single worker runs calls in order.
+    """
+
+    def __init__(
+        self, client: Client, rpc: RpcClient, membership: Membership, calls: CallQueue
+    ) -> None:
+        self.epochs: list[Epoch] = []
+        self.allowed_workers: list[str] | None = None
+        self._client, self._rpc, self._membership, self._calls = client, rpc, membership, calls
         self._new_keys = itertools.count()
         self._used_keys: collections.deque[int] = collections.deque()
         self._seconds: dict[Hashable, float] = {}
-        self._flying: set[asyncio.Task[None]] = set()
+        self._in_flight: dict[asyncio.Task[None], TaskId | None] = {}
         self._publishing = asyncio.Lock()
 
     async def run(self) -> None:
-        session = self._session
+        membership = self._membership
         # Workers that start with the script get their share of the first calls.
-        deadline = time.monotonic() + min(_GRACE_SECONDS, session.patience / 8)
-        while session.live_workers() != session.roster.workers and time.monotonic() < deadline:
-            await session.changed.wait()
+        until = time.monotonic() + min(_GRACE_SECONDS, membership.patience / 8)
+        while membership.live_workers() != membership.roster.workers and time.monotonic() < until:
+            await membership.changed.wait()
         try:
             while True:
-                # With no worker, one batch waits in Dask, and its clock runs.
-                workers = max(1, len(session.live_workers()))
-                while len(self._flying) < workers and session.calls.num_waiting:
-                    flight = self._fly(self._take(workers), session.calls.generation)
-                    self._flying.add(asyncio.create_task(flight))
-                changed = asyncio.create_task(session.changed.wait())
-                either = {changed, *self._flying}
-                done, _ = await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+                self._in_flight |= {
+                    asyncio.create_task(self._dispatch(batch)): batch.worker
+                    for batch in self._ready_batches()
+                }
+                changed = asyncio.create_task(membership.changed.wait())
+                await asyncio.wait({changed, *self._in_flight}, return_when=asyncio.FIRST_COMPLETED)
                 changed.cancel()
-                self._flying -= done
-                for task in done:
+                for task in [task for task in self._in_flight if task.done()]:
+                    del self._in_flight[task]
                     task.result()
         finally:
-            for task in self._flying:
+            for task in self._in_flight:
                 task.cancel()
 
-    async def submit(
-        self, batch: Batch, parcels: Iterable[Parcel], worker: Task | None = None
-    ) -> Report | None:
-        """Runs a batch as one Dask task. Gives `None` if `worker`, the one asked for, is lost."""
-        session = self._session
-        await self._publish(parcels)
-        member = session.members.get(str(worker))
-        if worker and not member:
-            return None
+    def _ready_batches(self) -> Iterator[PendingBatch]:
+        # With no live worker, one batch waits in Dask, so that its time-out runs.
+        workers = max(1, len(self._membership.live_workers()))
+        for _ in range(workers - list(self._in_flight.values()).count(None)):
+            if self._calls.num_waiting:
+                yield self._take_scheduled(workers)
+        for epoch in self.epochs:
+            size = int(BATCH_SECONDS / max(self._expected_seconds(epoch.call), 1e-6))
+            yield from epoch.ready_batches(max(1, min(BATCH_CALLS, size)))
+        self.epochs = [epoch for epoch in self.epochs if not epoch.ended.is_set()]
+
+    def _take_scheduled(self, workers: int) -> PendingBatch:
+        """As many calls as fill a batch, but no more than one worker's share of the queue."""
+        share = min(BATCH_CALLS, math.ceil(self._calls.num_waiting / workers))
+        count, seconds, nbytes = 0, 0.0, 0
+
+        def fits(call: Call) -> bool:
+            nonlocal count, seconds, nbytes
+            count += 1
+            seconds += self._expected_seconds(call)
+            nbytes += call.nbytes
+            return count == 1 or (
+                count <= share and seconds <= BATCH_SECONDS and nbytes <= BATCH_BYTES
+            )
+
+        return self._calls.take(fits)
+
+    def _expected_seconds(self, call: Call) -> float:
+        """A call of a kind not seen before goes alone, because it may be a long one."""
+        return self._seconds.get(call.kind, BATCH_SECONDS)
+
+    async def _dispatch(self, batch: PendingBatch) -> None:
+        error: Exception | None
+        try:
+            result = await self._submit(batch)
+            error = result.error.rebuild() if result.error else None
+        except TaskLostError as lost:
+            result, error = BatchResult([], []), lost
+        if len(self._seconds) > 1024:
+            self._seconds.clear()
+        for call, seconds in zip(batch.calls, result.seconds):
+            self._seconds[call.kind] = 0.5 * (seconds + self._seconds.get(call.kind, seconds))
+        if error:
+            scheduler, notice = self._rpc.roster.scheduler, Notice(cancelled=batch.group)
+            await self._rpc.call(Request(scheduler, SchedulerApi.broadcast, notice))
+        batch.finish(result.results, error, result.exhausted)
+
+    async def _submit(self, batch: PendingBatch) -> BatchResult:
+        """The result is empty if the batch is for one worker, and that worker is lost."""
+        requests = []
+        for call in batch.calls:
+            call.number = self._calls.ledger.open() if call.number is None else call.number
+            requests.append(CallRequest(call.number, call.function.token, call.arguments.data))
+        await self._publish([x for c in batch.calls for x in (c.function, *c.arguments.needs)])
+        member = self._membership.members.get(str(batch.worker))
+        if batch.worker and not member:
+            return BatchResult([], [])
         has_rested = len(self._used_keys) > _RESTING_KEYS
         key = self._used_keys.popleft() if has_rested else next(self._new_keys)
-        future = session.client.submit(
+        future = self._client.submit(
             run_batch,
-            session.client.id,
-            pickle.dumps(batch),
-            key=("replicax", session.client.id, key),
+            self._client.id,
+            pickle.dumps(CallBatch(batch.group, requests, batch.position)),
+            key=("replicax", self._client.id, key),
             resources=RUNS_CALLS,
-            workers=[member.address] if member else session.allowed_workers,
+            workers=[member.address] if member else self.allowed_workers,
         )
         # Dask merges concurrent gathers, so cancelling one would cancel the others.
         gathering = asyncio.ensure_future(cast(Awaitable[bytes], future.result()))
         gathering.add_done_callback(lambda task: task.cancelled() or task.exception())
         try:
-            report = await first_of(asyncio.shield(gathering), self._until_lost(worker))
+            result = await first_of(asyncio.shield(gathering), self._until_lost(batch.worker))
         except KilledWorker as error:
             raise TaskLostError(
                 f"{MAX_LOST_WORKERS} workers died while they ran this call, the last of them "
@@ -104,89 +158,31 @@ class Dispatcher:
             ) from None
         finally:
             future.release()
-        if report is None:
-            return None
+        if result is None:
+            return BatchResult([], [])
         self._used_keys.append(key)
-        return pickle.loads(report)
+        return pickle.loads(result)
 
-    def expected_seconds(self, kind: Hashable) -> float:
-        """A call of a kind not seen before goes alone, because it may be a long one."""
-        return self._seconds.get(kind, BATCH_SECONDS)
-
-    def learn(self, kinds: Iterable[Hashable], report: Report) -> None:
-        if len(self._seconds) > 1024:
-            self._seconds.clear()
-        for kind, seconds in zip(kinds, report.seconds):
-            self._seconds[kind] = 0.5 * (seconds + self._seconds.get(kind, seconds))
-
-    def _take(self, workers: int) -> list[Call]:
-        """As many calls as fill a batch, but no more than one worker's share of the queue."""
-        share = min(BATCH_CALLS, math.ceil(self._session.calls.num_waiting / workers))
-        count, seconds, nbytes = 0, 0.0, 0
-
-        def fits(call: Call) -> bool:
-            nonlocal count, seconds, nbytes
-            count += 1
-            seconds += self.expected_seconds(call.kind)
-            nbytes += call.nbytes
-            return count == 1 or (
-                count <= share and seconds <= BATCH_SECONDS and nbytes <= BATCH_BYTES
-            )
-
-        return self._session.calls.take(fits)
-
-    async def _fly(self, calls: list[Call], generation: int) -> None:
-        session = self._session
-        orders = []
-        for call in calls:
-            call.number = session.ledger.open() if call.number is None else call.number
-            orders.append(Order(call.number, call.function.token, call.arguments.data))
-        parcels = [parcel for call in calls for parcel in (call.function, *call.arguments.needs)]
-        group = f"generation {generation}"
-        error: Exception | None
-        try:
-            report = await self.submit(Batch(group, orders), parcels)
-            assert report is not None
-            self.learn((call.kind for call in calls), report)
-            results, error = report.results, report.error and report.error.rebuild()
-        except TaskLostError as lost:
-            results, error = [], lost
-        if error:
-            await session.tell_all(Notice(cancelled=group))
-        for call in session.calls.finish(generation, calls, results, error):
-            if call.number is not None:
-                session.ledger.settle(call.number)
-
-    async def _publish(self, parcels: Iterable[Parcel]) -> None:
-        fresh: dict[int, Parcel] = {}
-        pending = list(parcels)
+    async def _publish(self, pending: list[SharedPickle]) -> None:
+        """Stores on the scheduler the pickles that it lacks, and those that they refer to."""
+        fresh: dict[int, SharedPickle] = {}
         while pending:
-            parcel = pending.pop()
-            if not parcel.published and parcel.token not in fresh:
-                fresh[parcel.token] = parcel
-                pending += parcel.needs
+            shared = pending.pop()
+            if not shared.published and shared.token not in fresh:
+                fresh[shared.token] = shared
+                pending += shared.needs
         if fresh:
             async with self._publishing:
                 data = {token: p.data for token, p in fresh.items() if not p.published}
-                scheduler = self._session.roster.scheduler
-                await self._session.links.ask(scheduler, "publish_parcels", data)
-                for parcel in fresh.values():
-                    parcel.published, parcel.data = True, b""
+                scheduler = self._rpc.roster.scheduler
+                await self._rpc.call(Request(scheduler, SchedulerApi.store_pickles, data))
+                for shared in fresh.values():
+                    shared.published, shared.data = True, b""
 
-    async def _until_lost(self, worker: Task | None) -> Any:
-        """Returns when the one worker asked for is lost, and raises when all have been for long."""
-        session, start = self._session, time.monotonic()
-        member = session.members.get(str(worker))
-        while not worker or session.members.get(str(worker)) == member:
-            self.check_for_workers(start)
-            await session.changed.wait()
-
-    def check_for_workers(self, since: float) -> None:
-        session = self._session
-        waited = min(time.monotonic() - since, session.workers_silent_for)
-        if waited > session.patience and not session.live_workers():
-            raise TaskLostError(
-                f"No worker is alive: nothing has been heard from {names(session.roster.workers)} "
-                f"for {session.patience:.0f} s. Start them (`replicax server`) and schedule the "
-                "calls again, or give the strategy a longer `timeout`."
-            )
+    async def _until_lost(self, worker: TaskId | None) -> None:
+        """Returns when `worker` is lost, and raises when all workers have been lost for long."""
+        membership, start = self._membership, time.monotonic()
+        member = membership.members.get(str(worker))
+        while not worker or membership.members.get(str(worker)) == member:
+            membership.require_a_worker(start)
+            await membership.changed.wait()

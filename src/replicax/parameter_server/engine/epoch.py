@@ -1,89 +1,89 @@
-"""One pass over each worker's dataset."""
-
-from __future__ import annotations
+"""The state of one pass over each worker's dataset, from which the dispatcher takes batches."""
 
 import asyncio
-import contextlib
+import copy
+import dataclasses
+import functools
 import time
+from collections.abc import Iterator
 
-from replicax.parameter_server.batch import BATCH_CALLS, BATCH_SECONDS, Batch, Notice, Order, Source
-from replicax.parameter_server.call_queue import Call
-from replicax.parameter_server.engine.session import Session
-from replicax.parameter_server.roster import Task
-from replicax.parameter_server.shipping import Parcel
+from replicax.parameter_server.call_queue import Call, PendingBatch
+from replicax.parameter_server.engine.membership import Membership
+from replicax.parameter_server.errors import TaskLostError
+from replicax.parameter_server.ledger import CallLedger
+from replicax.parameter_server.protocol import EpochPosition
+from replicax.parameter_server.roster import TaskId
+
+
+@dataclasses.dataclass(eq=False)
+class _DatasetShare:
+    worker: int
+    host: TaskId | None = None
+    results: list[bytes] = dataclasses.field(default_factory=list)
+    calls: list[Call] = dataclasses.field(default_factory=list)
+    """For the next items. They are kept through retries, so that their writes apply once."""
+    is_running: bool = False
 
 
 class Epoch:
     """Runs `call` on every item of every worker's share. A lost worker's share moves to another."""
 
-    def __init__(self, session: Session, call: Call, dataset: Parcel) -> None:
-        self._session, self._call, self._dataset = session, call, dataset
-        self._token = session.shipper.new_token()
-        self._group = f"epoch {self._token}"
-        self._hosts: dict[int, Task] = {}
-        self._error: Exception | None = None
+    def __init__(
+        self, call: Call, dataset: int, token: int, membership: Membership, ledger: CallLedger
+    ) -> None:
+        self.call, self.token = call, token
+        self.error: Exception | None = None
+        self.ended = asyncio.Event()
+        self._dataset, self._membership, self._ledger = dataset, membership, ledger
+        self._shares = [_DatasetShare(i) for i in range(len(membership.roster.workers))]
+        self._unfinished = list(self._shares)
+        self._last_active = time.monotonic()
 
-    async def run(self) -> list[bytes]:
+    def results(self) -> list[bytes]:
         """The pickled results, share by share."""
-        numbers = range(len(self._session.roster.workers))
-        try:
-            shares = await asyncio.gather(*map(self._run_share, numbers))
-        finally:
-            self._session.shipper.released.append(self._token)
-        if self._error:
-            raise self._error
-        return [result for share in shares for result in share]
+        if self.error:
+            raise self.error
+        return [result for share in self._shares for result in share.results]
 
-    async def _run_share(self, worker: int) -> list[bytes]:
-        session, call = self._session, self._call
-        results: list[bytes] = []
-        # The next items keep their numbers until they have a result, through any number of tries.
-        numbers: list[int] = []
+    def ready_batches(self, size: int) -> Iterator[PendingBatch]:
+        """A batch for each share that has a worker, and no batch running."""
         try:
-            while not self._error:
-                host = await self._host(worker)
-                seconds = max(session.dispatcher.expected_seconds(call.kind), 1e-6)
-                size = max(1, min(BATCH_CALLS, int(BATCH_SECONDS / seconds)))
-                numbers += [session.ledger.open() for _ in range(size - len(numbers))]
-                orders = [Order(n, call.function.token, call.arguments.data) for n in numbers]
-                source = Source(self._dataset.token, self._token, worker, len(results))
-                parcels = [self._dataset, call.function, *call.arguments.needs]
-                batch = Batch(self._group, orders, source)
-                report = await session.dispatcher.submit(batch, parcels, host)
-                if report is None:
-                    continue
-                session.dispatcher.learn([call.kind] * len(report.seconds), report)
-                results += report.results
-                for _ in report.results:
-                    session.ledger.settle(numbers.pop(0))
-                if report.error:
-                    raise report.error.rebuild()
-                if report.exhausted:
-                    break
-        except Exception as error:
-            self._error = self._error or error
-            with contextlib.suppress(Exception):
-                await session.tell_all(Notice(cancelled=self._group))
-        finally:
-            self._hosts.pop(worker, None)
-            for number in numbers:
-                session.ledger.settle(number)
-        return results
+            self._membership.require_a_worker(self._last_active)
+        except TaskLostError as error:
+            self.error = self.error or error
+        for share in [share for share in self._unfinished if not share.is_running]:
+            if self.error:
+                self._end(share)
+            elif host := self._choose_host(share):
+                share.is_running = True
+                share.calls += [copy.copy(self.call) for _ in range(size - len(share.calls))]
+                place = EpochPosition(self._dataset, self.token, share.worker, len(share.results))
+                finish = functools.partial(self._finish, share)
+                yield PendingBatch(f"epoch {self.token}", share.calls, finish, host, place)
+        if not self._unfinished:
+            self.ended.set()
 
-    async def _host(self, worker: int) -> Task:
-        """The share's own worker, or else the live one with the fewest shares."""
-        session, start = self._session, time.monotonic()
-        own = session.roster.workers[worker]
-        while True:
-            live = session.live_workers()
-            still_starting = (
-                str(own) not in session.ever_seen and session.waited() < session.patience
-            )
-            if live and not still_starting:
-                break
-            session.dispatcher.check_for_workers(start)
-            await session.changed.wait()
-        if self._hosts.get(worker) not in live:
-            busy = list(self._hosts.values())
-            self._hosts[worker] = own if own in live else min(live, key=busy.count)
-        return self._hosts[worker]
+    def _finish(
+        self, share: _DatasetShare, results: list[bytes], error: Exception | None, exhausted: bool
+    ) -> None:
+        self._ledger.finish(*(call.number for call in share.calls[: len(results)]))
+        share.calls, share.is_running = share.calls[len(results) :], False
+        share.results += results
+        self.error, self._last_active = self.error or error, time.monotonic()
+        if exhausted:
+            self._end(share)
+
+    def _end(self, share: _DatasetShare) -> None:
+        self._ledger.finish(*(call.number for call in share.calls))
+        self._unfinished.remove(share)
+
+    def _choose_host(self, share: _DatasetShare) -> TaskId | None:
+        """The share's own worker, or if that is lost, the live one with the fewest shares."""
+        membership = self._membership
+        own, live = membership.roster.workers[share.worker], membership.live_workers()
+        if not live or (str(own) not in membership.ever_seen and membership.may_still_start()):
+            return None
+        if share.host not in live:
+            busy = [other.host for other in self._unfinished]
+            share.host = own if own in live else min(live, key=busy.count)
+        return share.host

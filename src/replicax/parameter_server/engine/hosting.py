@@ -1,38 +1,41 @@
 """Keeps one task's Dask node running."""
 
-from __future__ import annotations
-
 import asyncio
 import concurrent.futures
 import contextlib
 import errno
 import logging
+import threading
+from collections.abc import Iterator
 from typing import Any
 
-from replicax.parameter_server.engine.loop import LoopThread
+from replicax.cluster.address import Address
+from replicax.parameter_server.engine.loop import LoopThread, close_within
 from replicax.parameter_server.engine.scheduler_node import SchedulerNode
-from replicax.parameter_server.engine.security import Access
-from replicax.parameter_server.engine.settings import dask_settings
+from replicax.parameter_server.engine.security import NetworkAccess
 from replicax.parameter_server.engine.worker_node import WorkerNode
-from replicax.parameter_server.roster import Roster, Task
+from replicax.parameter_server.roster import CHIEF_JOBS, TaskId, TaskRoster
 
 logger = logging.getLogger("replicax")
+
+_chiefs_lock = threading.Lock()
+_chiefs: dict[Address, tuple["TaskHost", int]] = {}
 
 
 class CannotListenError(RuntimeError):
     """The task's address is taken, or is not this machine's."""
 
 
-class Host:
+class TaskHost:
     """Serves a task on a thread of its own, from the moment that it is made until `stop`."""
 
-    def __init__(self, task: Task, roster: Roster, access: Access) -> None:
+    def __init__(self, task: TaskId, roster: TaskRoster, access: NetworkAccess) -> None:
         self._task, self._roster, self._access = task, roster, access
         self._listening: concurrent.futures.Future[str] = concurrent.futures.Future()
         main = self._run_scheduler if task == roster.scheduler else self._run_worker
         self._thread = LoopThread(f"replicax {task}", main)
         self._thread.start()
-        either: list[Any] = [self._listening, self._thread.ended]
+        either: list[concurrent.futures.Future[Any]] = [self._listening, self._thread.ended]
         concurrent.futures.wait(either, return_when=concurrent.futures.FIRST_COMPLETED)
         if not self._listening.done():
             self.stop()
@@ -49,8 +52,7 @@ class Host:
         self._thread.stop()
 
     async def _run_scheduler(self) -> None:
-        with dask_settings():
-            node = SchedulerNode(self._task, self._roster, self._access)
+        node = SchedulerNode(self._task, self._roster, self._access)
         try:
             await self._start(node)
             self._on_listening(node.address)
@@ -62,8 +64,7 @@ class Host:
     async def _run_worker(self) -> None:
         # A Dask worker closes with its scheduler. A task stays, for the next run of the script.
         while True:
-            with dask_settings():
-                node = WorkerNode(self._task, self._roster, self._access, self._on_listening)
+            node = WorkerNode(self._task, self._roster, self._access, self._on_listening)
             try:
                 await self._start(node)
                 logger.info("%s has joined the cluster", self._task)
@@ -79,7 +80,7 @@ class Host:
             finally:
                 await _close(node)
 
-    async def _start(self, node: Any) -> None:
+    async def _start(self, node: SchedulerNode | WorkerNode) -> None:
         try:
             await node.start()
         except RuntimeError as error:
@@ -101,8 +102,27 @@ class Host:
             self._listening.set_result(url)
 
 
-async def _close(node: Any) -> None:
-    with contextlib.suppress(Exception):
-        async with asyncio.timeout(5):
-            await node.close()
+async def _close(node: SchedulerNode | WorkerNode) -> None:
+    await close_within(5, node.close)
     node.stop()
+
+
+@contextlib.contextmanager
+def chief_scheduler(roster: TaskRoster, access: NetworkAccess) -> Iterator[None]:
+    """Runs the scheduler at the chief's address, unless a `Server` does. Strategies share it."""
+    address = roster.addresses[roster.scheduler]
+    host = None
+    if roster.scheduler.job in CHIEF_JOBS:
+        with _chiefs_lock, contextlib.suppress(CannotListenError):
+            host, users = _chiefs.get(address) or (TaskHost(roster.scheduler, roster, access), 0)
+            _chiefs[address] = (host, users + 1)
+    try:
+        yield
+    finally:
+        if host:
+            with _chiefs_lock:
+                _, users = _chiefs.pop(address)
+                if users > 1:
+                    _chiefs[address] = (host, users - 1)
+                else:
+                    host.stop()

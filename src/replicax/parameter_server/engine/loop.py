@@ -1,18 +1,13 @@
 """An event loop on a thread of its own."""
 
-from __future__ import annotations
-
 import asyncio
 import concurrent.futures
 import contextlib
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
-import distributed.utils
-
-_users: set[int] = set()
-_users_lock = threading.Lock()
+from replicax.parameter_server.engine.dask_compat import using_dask
 
 
 class LoopThread:
@@ -40,7 +35,7 @@ class LoopThread:
 
     def _run(self) -> None:
         try:
-            with _using_dask(), asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+            with using_dask(), asyncio.Runner(loop_factory=lambda: self.loop) as runner:
                 runner.run(first_of(self._main(), self._stopping.wait()))
         except BaseException as error:
             self.ended.set_exception(error)
@@ -48,19 +43,26 @@ class LoopThread:
             self.ended.set_result(None)
 
 
-@contextlib.contextmanager
-def _using_dask() -> Iterator[None]:
-    """Dask starts one thread for the whole process and never ends it. Its last user here does."""
-    with _users_lock:
-        _users.add(threading.get_ident())
-    try:
-        yield
-    finally:
-        with _users_lock:
-            _users.remove(threading.get_ident())
-            if not _users and (used := getattr(distributed.utils, "_offload_executor", None)):
-                distributed.utils._offload_executor = type(used)(1, "Dask-Offload")
-                used.shutdown()
+class ChangeEvent:
+    """An event that can happen again and again."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def wait(self) -> Coroutine[Any, Any, object]:
+        """Ends at the first `notify` after this call, even if it is awaited only later."""
+        return self._event.wait()
+
+    def notify(self) -> None:
+        self._event.set()
+        self._event = asyncio.Event()
+
+
+async def close_within(seconds: float, close: Callable[[], Awaitable[object]]) -> None:
+    """Closes something whose peer may be dead or frozen, and ignores how that goes."""
+    with contextlib.suppress(Exception):
+        async with asyncio.timeout(seconds):
+            await close()
 
 
 async def first_of(*awaitables: Awaitable[Any]) -> Any:

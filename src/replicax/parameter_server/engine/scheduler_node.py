@@ -1,142 +1,98 @@
 """Dask's scheduler, with what coordinators and workers ask of it besides running tasks."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import pickle
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 from distributed import Scheduler, SchedulerPlugin
-from distributed.stealing import WorkStealing
-from tornado.ioloop import PeriodicCallback
 
-from replicax.parameter_server.batch import Notice, Terms
-from replicax.parameter_server.engine.links import HANDLER, make_handler
-from replicax.parameter_server.engine.security import Access
-from replicax.parameter_server.engine.settings import SEND_INTERVAL
+from replicax.parameter_server.engine.dask_compat import DaskScheduler
+from replicax.parameter_server.engine.loop import ChangeEvent
+from replicax.parameter_server.engine.rpc import make_handler
+from replicax.parameter_server.engine.security import NetworkAccess
 from replicax.parameter_server.engine.shard_service import ShardService
-from replicax.parameter_server.roster import Roster, Task
+from replicax.parameter_server.protocol import (
+    ConnectedTask,
+    MembershipUpdate,
+    Notice,
+    SchedulerApi,
+    SessionConfig,
+)
+from replicax.parameter_server.roster import TaskId, TaskRoster
 
-NOTICE = "replicax-notice"
-POLL_SECONDS = 0.5
-
-
-class Member(NamedTuple):
-    """A connected task. Its `identity` is new each time that it connects."""
-
-    address: str
-    identity: str
-
-
-class Membership(NamedTuple):
-    """The tasks that Dask counts as alive."""
-
-    version: int
-    members: dict[str, Member] | None
-    """By task name; `None` if nothing has changed since the version that the asker has."""
-    workers_silent_for: float
+_POLL_SECONDS = 0.5
 
 
-class SchedulerNode(Scheduler):
+class SchedulerNode(DaskScheduler):
     """Listens at one task's address. If that task is a `ps`, its shards are served there too."""
 
-    def __init__(self, task: Task, roster: Roster, access: Access) -> None:
-        address = roster.addresses[task]
-        super().__init__(
-            host=access.url(address),
-            port=address.port,
-            security=access.security,
-            dashboard=False,
-            extensions={"stealing": WorkStealing},
-        )
+    def __init__(self, task: TaskId, roster: TaskRoster, access: NetworkAccess) -> None:
+        address, registry = roster.addresses[task], SessionRegistryPlugin(self)
         self.shards = ShardService(task, roster, access, "scheduler")
-        self.desk = _Desk(self)
-        self.add_plugin(self.desk, name=HANDLER)
-        self.handlers[HANDLER] = make_handler(task, self.desk, self.shards)
-        self.handlers["register-worker"] = self._replace_worker
-        self._last_check = time.monotonic()
-        self.periodic_callbacks["worker-ttl"] = PeriodicCallback(self._drop_silent_workers, 500)
-
-    def start_http_server(self, *args: Any, **kwargs: Any) -> None:
-        """Opens no second port."""
-
-    async def _replace_worker(self, comm: Any, **message: Any) -> None:
-        """A machine that crashed and came back may be here before its old self has timed out."""
-        old = self.aliases.get(message["name"])
-        if old in self.workers:
-            await self.remove_worker(old, close=False, stimulus_id=message["stimulus_id"])
-        await self.add_worker(comm, **message)
-
-    async def _drop_silent_workers(self) -> None:
-        # After a stall of this process, the heartbeats that it has not read come first.
-        previous, self._last_check = self._last_check, time.monotonic()
-        if self._last_check - previous < 1:
-            await self.check_worker_ttl()
+        handler = make_handler(task, self.shards, registry)
+        super().__init__(
+            handler, host=access.url(address), port=address.port, security=access.security
+        )
+        self.add_plugin(registry, name="replicax")
 
 
-class _Desk(SchedulerPlugin):
-    """Keeps each coordinator's parcels, and passes its notices on to every task."""
+class SessionRegistryPlugin(SchedulerPlugin, SchedulerApi):
+    """Keeps each session's configuration and shared pickles, and reports which tasks are alive."""
 
     def __init__(self, node: SchedulerNode) -> None:
         self._node = node
-        self._terms: dict[str, Terms] = {}
-        self._parcels: dict[str, dict[int, bytes]] = {}
+        self._configs: dict[str, SessionConfig] = {}
+        self._pickles: dict[str, dict[int, bytes]] = {}
         self._version = 0
-        self._changed = asyncio.Event()
+        self._changed = ChangeEvent()
         self._heard_a_worker = 0.0
 
-    async def register(self, session: str, terms: Terms, silence_limit: float) -> None:
-        self._terms[session] = terms
-        self._parcels.setdefault(session, {})
-        self._node.worker_ttl = silence_limit
+    async def register(self, session: str, config: SessionConfig, worker_ttl: float) -> None:
+        self._configs[session] = config
+        self._pickles.setdefault(session, {})
+        self._node.set_worker_ttl(worker_ttl)
 
-    async def fetch_terms(self, session: str) -> Terms:
-        return self._terms[session]
+    async def fetch_config(self, session: str) -> SessionConfig:
+        return self._configs[session]
 
-    async def publish_parcels(self, session: str, parcels: dict[int, bytes]) -> None:
-        self._parcels[session].update(parcels)
+    async def store_pickles(self, session: str, pickles: dict[int, bytes]) -> None:
+        self._pickles[session].update(pickles)
 
-    async def fetch_parcels(self, session: str, tokens: set[int]) -> dict[int, bytes]:
-        return {token: self._parcels[session][token] for token in tokens}
+    async def fetch_pickles(self, session: str, tokens: set[int]) -> dict[int, bytes]:
+        return {token: self._pickles[session][token] for token in tokens}
 
-    async def announce(self, session: str, notice: Notice) -> None:
+    async def broadcast(self, session: str, notice: Notice) -> None:
         for token in notice.released:
-            self._parcels.get(session, {}).pop(token, None)
-        message = {"op": NOTICE, "session": session, "notice": pickle.dumps(notice)}
-        for address in list(self._node.workers):
-            self._node.worker_send(address, message)
+            self._pickles.get(session, {}).pop(token, None)
+        self._node.notify_workers(session, pickle.dumps(notice))
         await self._node.shards.take_notice(session, notice)
 
-    async def membership(self, session: str, known_version: int) -> Membership:
+    async def poll_membership(self, session: str, known_version: int) -> MembershipUpdate:
         """Answers when a task comes or goes, or else after a short while."""
         if known_version == self._version:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(POLL_SECONDS):
-                    await self._changed.wait()
+                await asyncio.wait_for(self._changed.wait(), _POLL_SECONDS)
         states = self._node.workers.values()
         heard = [state.last_seen for state in states if state.resources]
         self._heard_a_worker = max([self._heard_a_worker, *heard])
         members = None
         if known_version != self._version:
-            members = {str(state.name): Member(state.address, state.server_id) for state in states}
-        return Membership(self._version, members, time.time() - self._heard_a_worker)
+            members = {str(x.name): ConnectedTask(x.address, x.server_id) for x in states}
+        return MembershipUpdate(self._version, members, time.time() - self._heard_a_worker)
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
-        scheduler.stream_comms[worker].interval = SEND_INTERVAL
-        self._note_change()
+        self._node.send_promptly_to(worker)
+        self._version += 1
+        self._changed.notify()
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
-        self._note_change()
+        self._version += 1
+        self._changed.notify()
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
-        """A coordinator has closed or died, so its variables go."""
-        if self._terms.pop(client, None):
-            del self._parcels[client]
-            self._node.loop.add_callback(self.announce, client, Notice(closed=True))
-
-    def _note_change(self) -> None:
-        self._version += 1
-        self._changed.set()
-        self._changed = asyncio.Event()
+        """A coordinator has closed or died, so its Variables are freed."""
+        if self._configs.pop(client, None):
+            del self._pickles[client]
+            self._node.loop.add_callback(self.broadcast, client, Notice(closed=True))

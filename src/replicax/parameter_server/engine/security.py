@@ -1,20 +1,20 @@
 """Who may connect. A Dask port runs any code that it is sent."""
 
-from __future__ import annotations
-
-import ssl
+import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from distributed import Security
 
 from replicax.cluster.address import Address
-from replicax.parameter_server.roster import Roster
+from replicax.parameter_server.roster import TaskRoster
 
 _ROLES = ("scheduler", "worker", "client")
 
+SecurityOptions = Security | Mapping[str, str | os.PathLike[str] | None] | None
 
-class Access(NamedTuple):
+
+class NetworkAccess(NamedTuple):
     """How one process reaches the others."""
 
     security: Security
@@ -24,14 +24,15 @@ class Access(NamedTuple):
         return f"{self.scheme}://{address}"
 
 
-def resolve_access(roster: Roster, security: Any, insecure: bool, roles: list[str]) -> Access:
-    """Checks the certificates for the roles that this process takes, or that none are needed."""
-    security = _as_security(security)
-    configs = {role: security.get_tls_config_for_role(role) for role in _ROLES}
-    if security.require_encryption or any(c["ca_file"] or c["cert"] for c in configs.values()):
-        for role in roles:
-            _check_certificate(security, role)
-        return Access(security, "tls")
+def resolve_access(
+    roster: TaskRoster, options: SecurityOptions, insecure: bool, role: str
+) -> NetworkAccess:
+    """Checks the certificate for the role that this process takes, or that none is needed."""
+    security = _as_security(options)
+    configs = map(security.get_tls_config_for_role, _ROLES)
+    if security.require_encryption or any(c["ca_file"] or c["cert"] for c in configs):
+        _check_certificate(security, role)
+        return NetworkAccess(security, "tls")
     # A task on loopback runs whatever a distant scheduler sends it, so every address counts.
     for task, address in roster.addresses.items():
         if not address.is_loopback and not insecure:
@@ -41,10 +42,10 @@ def resolve_access(roster: Roster, security: Any, insecure: bool, roles: list[st
                 "'cert': ..., 'key': ...}` (--tls-ca-file, --tls-cert, --tls-key), or pass "
                 "`insecure=True` (--insecure) on a network that only you can reach."
             )
-    return Access(security, "tcp")
+    return NetworkAccess(security, "tcp")
 
 
-def _as_security(security: Any) -> Security:
+def _as_security(security: SecurityOptions) -> Security:
     if security is None:
         return Security()  # Dask's own configuration.
     if isinstance(security, Security):
@@ -69,7 +70,7 @@ def _check_certificate(security: Security, role: str) -> None:
         )
     try:
         security.get_connection_args(role)
-    except (OSError, ssl.SSLError) as error:
+    except OSError as error:
         raise ValueError(
             f"The TLS files cannot be loaded: {error}. Check that 'ca_file', 'cert' and 'key' "
             "name PEM files, and that the key belongs to the certificate."

@@ -1,26 +1,25 @@
 """The changes that a write makes on each server that it touches."""
 
-from __future__ import annotations
-
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from replicax.parameter_server.storage.store import Key, ShardStore
+from replicax.parameter_server.storage.store import Index, ShardKey, ShardStore
 
-Messages = dict[int, Any]
+Messages = dict[int, np.ndarray]
+"""The values that servers have sent each other for one write, by the number of their node."""
 
 
 class Change:
     """One server's part of a write.
 
-    Where the servers need figures from each other first, as for a global norm, there are
-    `rounds` of `exchange`, and each sees what all servers said in the rounds before it.
+    The servers may first need values from each other, as for a global norm. Then they run some
+    `rounds` of `exchange`, each of which is given all messages of the earlier rounds.
     """
 
     is_quick = False
-    """Whether it takes no longer than it took to arrive."""
+    """Whether it is cheap enough to apply on the event loop, with no switch of threads."""
 
     def rounds(self, store: ShardStore) -> int:
         return 0
@@ -39,7 +38,7 @@ class Assignment(Change):
     is_quick = True
 
     method: str
-    operands: dict[Key, np.ndarray]
+    operands: dict[ShardKey, np.ndarray]
 
     def apply(self, store: ShardStore, heard: Messages) -> None:
         for key, operand in self.operands.items():
@@ -53,7 +52,7 @@ class Assignment(Change):
 class BlockAssignment(Change):
     """Sets parts of shards, each given by a NumPy index."""
 
-    blocks: list[tuple[Key, Any, np.ndarray]]
+    blocks: list[tuple[ShardKey, Index, np.ndarray]]
 
     def apply(self, store: ShardStore, heard: Messages) -> None:
         for block in self.blocks:

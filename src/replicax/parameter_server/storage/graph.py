@@ -23,7 +23,7 @@ from replicax import jaxprs
 from replicax.core.enums import ReduceOp
 from replicax.core.jax_compat import AnyJaxpr
 from replicax.jaxprs.sharding_rules import ShardedDim, ShardingRule, sharding_rule
-from replicax.parameter_server.storage.layout import Layout
+from replicax.parameter_server.storage.layout import ShardLayout
 
 _COMBINERS = {
     ReduceOp.SUM: lax.add,
@@ -48,7 +48,7 @@ class GraphValue:
     """An array as one node, or as one for each of its shards, whose lengths are `sizes`."""
 
     shape: tuple[int, ...]
-    pieces: list[Node]
+    shards: list[Node]
     cut: ShardedDim | None = None
     sizes: tuple[int, ...] = ()
 
@@ -59,18 +59,18 @@ class Graph:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
 
-    def input(self, shape: tuple[int, ...], layout: Layout | None) -> GraphValue:
+    def input(self, shape: tuple[int, ...], layout: ShardLayout | None) -> GraphValue:
         """With no layout, an array of which every server has a copy."""
         if layout is None:
             return GraphValue(shape, [self._add(None, [], None)])
-        pieces = [self._add(None, [], server) for server in layout.servers]
+        shards = [self._add(None, [], server) for server in layout.servers]
         cut = None if layout.axis is None else ShardedDim(layout.axis)
-        return GraphValue(shape, pieces, cut, layout.sizes)
+        return GraphValue(shape, shards, cut, layout.sizes)
 
     def call(self, closed: AnyJaxpr, operands: Sequence[GraphValue]) -> list[GraphValue]:
         return jaxprs.evaluate(closed, operands, self._equation, self._constant)
 
-    def cut(self, value: GraphValue, layout: Layout | None) -> list[Node]:
+    def cut(self, value: GraphValue, layout: ShardLayout | None) -> list[Node]:
         """The value's shards under another layout."""
         if layout is None or layout.axis is None:
             return [self._whole(value)]
@@ -78,7 +78,7 @@ class Graph:
 
     def _shards(self, value: GraphValue, cut: ShardedDim, sizes: tuple[int, ...]) -> list[Node]:
         if (value.cut, value.sizes) == (cut, sizes):
-            return value.pieces
+            return value.shards
 
         def take(start: int, stop: int, x: jax.Array) -> jax.Array:
             return cut.along(lambda axis, y: lax.slice_in_dim(y, start, stop, axis=axis), x)
@@ -94,10 +94,10 @@ class Graph:
         return GraphValue(jnp.shape(constant), [self._add(lambda: constant, [], None)])
 
     def _whole(self, value: GraphValue) -> Node:
-        if value.cut is None or len(value.pieces) == 1:
-            return value.pieces[0]
+        if value.cut is None or len(value.shards) == 1:
+            return value.shards[0]
         join = functools.partial(value.cut.along, lambda axis, *xs: lax.concatenate(xs, axis))
-        return self._add(join, value.pieces, value.pieces[0].server)
+        return self._add(join, value.shards, value.shards[0].server)
 
     def _equation(self, eqn: jex.JaxprEqn, operands: list[GraphValue]) -> list[GraphValue]:
         name = eqn.primitive.name
@@ -105,7 +105,7 @@ class Graph:
             return self.call(body, operands)
         if name == "reshard":  # It concerns explicit mesh axes, and a server has none.
             return operands
-        if name == "cond" and any(x.pieces[0].server is not None for x in operands):
+        if name == "cond" and any(x.shards[0].server is not None for x in operands):
             return self._select(eqn, operands)
         shapes = [jaxprs.shape_of(var) for var in eqn.outvars]
         if found := sharding_rule(eqn, [x.cut for x in operands]):
@@ -137,10 +137,10 @@ class Graph:
     ) -> GraphValue:
         """Runs beside each shard of `model`, which is one of the operands."""
         columns = [
-            self._shards(x, cut, model.sizes) if cut else [self._whole(x)] * len(model.pieces)
+            self._shards(x, cut, model.sizes) if cut else [self._whole(x)] * len(model.shards)
             for x, cut in zip(operands, rule.operands)
         ]
-        rows = zip(zip(*columns), model.pieces)
+        rows = zip(zip(*columns), model.shards)
         results = [self._add(rule.apply, row, shard.server) for row, shard in rows]
         if isinstance(rule.result, ShardedDim):
             return GraphValue(shape, results, rule.result, model.sizes)

@@ -1,16 +1,16 @@
 """Where the shards of an array live."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from replicax.parameter_server.storage.store import Index
 
-class Layout(NamedTuple):
-    """Consecutive pieces along `axis`, each on one server. With no axis, one whole piece."""
+
+class ShardLayout(NamedTuple):
+    """Consecutive shards along `axis`, each on one server. With no axis, one whole shard."""
 
     servers: tuple[int, ...]
     axis: int | None = None
@@ -19,8 +19,8 @@ class Layout(NamedTuple):
     def bounds(self) -> list[tuple[int, int]]:
         return list(itertools.pairwise([0, *itertools.accumulate(self.sizes)]))
 
-    def parts(self) -> Iterator[Any]:
-        """The NumPy index of each piece in the whole array."""
+    def indices(self) -> Iterator[Index]:
+        """The NumPy index of each shard in the whole array."""
         if self.axis is None:
             yield ...
             return
@@ -32,16 +32,16 @@ class Layout(NamedTuple):
             return [shape]
         return [(*shape[: self.axis], size, *shape[self.axis + 1 :]) for size in self.sizes]
 
-    def join(self, pieces: list[np.ndarray]) -> np.ndarray:
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, self.axis)
+    def join(self, shards: list[np.ndarray]) -> np.ndarray:
+        return shards[0] if len(shards) == 1 else np.concatenate(shards, self.axis)
 
 
-class Leaf(NamedTuple):
+class StoredArray(NamedTuple):
     """One array as it is stored: a random key is stored as its bits."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
-    layout: Layout
+    layout: ShardLayout
     copies: tuple[int, ...] = ()
     """Further servers that hold all of it, as they do an optimizer's step count."""
 

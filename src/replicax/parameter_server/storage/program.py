@@ -1,7 +1,5 @@
 """One server's share of a graph: what it sends in each round, and what it finally computes."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -15,7 +13,7 @@ from replicax.parameter_server.storage.graph import Graph, Node
 Inputs = Callable[[Node], Any]
 
 
-class Program:
+class UpdateProgram:
     """Every server builds the same graph, so a node's number names its value in a message.
 
     Nothing is kept between rounds: each computes again from the inputs what it needs. That costs

@@ -1,11 +1,12 @@
 """The arrays that one parameter server holds for one coordinator."""
 
-from __future__ import annotations
-
-from collections.abc import Hashable
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import numpy as np
+
+Index = np.ndarray | slice | EllipsisType | tuple[slice | EllipsisType, ...] | None
+"""A NumPy index into a shard. `None` selects all of it."""
 
 
 class NoValueError(RuntimeError):
@@ -16,7 +17,7 @@ class NoValueError(RuntimeError):
         )
 
 
-class Key(NamedTuple):
+class ShardKey(NamedTuple):
     """Names one shard. `owner` is the token of the Variable or Optimizer that it belongs to."""
 
     owner: int
@@ -32,18 +33,18 @@ class ShardStore:
     """
 
     def __init__(self) -> None:
-        self._arrays: dict[int, dict[Key, np.ndarray]] = {}
+        self._arrays: dict[int, dict[ShardKey, np.ndarray]] = {}
         self.attachments: dict[int, Any] = {}
         """What else an owner keeps here, such as an optimizer's compiled update."""
 
-    def peek(self, key: Key) -> np.ndarray:
+    def peek(self, key: ShardKey) -> np.ndarray:
         """The shard itself, for a use that ends before the next write."""
         try:
             return self._arrays[key.owner][key]
         except KeyError:
             raise NoValueError from None
 
-    def read(self, key: Key, index: Any = None) -> np.ndarray:
+    def read(self, key: ShardKey, index: Index = None) -> np.ndarray:
         """The shard, or the part that a NumPy index selects, as it is now and will stay."""
         array = self.peek(key)
         if index is None:
@@ -52,17 +53,17 @@ class ShardStore:
         part = array[index]
         return np.array(part) if np.may_share_memory(part, array) else np.asarray(part)
 
-    def put(self, key: Key, array: np.ndarray) -> None:
+    def put(self, key: ShardKey, array: np.ndarray) -> None:
         self._arrays.setdefault(key.owner, {})[key] = np.require(array, requirements=["C", "A"])
 
-    def put_part(self, key: Key, index: Any, values: np.ndarray) -> None:
+    def put_part(self, key: ShardKey, index: Index, values: np.ndarray) -> None:
         array = self.peek(key)
         if not array.flags.writeable:
             array = np.array(array)
             self.put(key, array)
         array[index] = values
 
-    def combine(self, key: Key, operation: np.ufunc, operand: np.ndarray) -> None:
+    def combine(self, key: ShardKey, operation: np.ufunc, operand: np.ndarray) -> None:
         array = self.peek(key)
         with np.errstate(all="ignore"):
             if array.flags.writeable:
@@ -77,7 +78,7 @@ class ShardStore:
         for key in self._arrays[original]:
             self.put(key._replace(owner=owner), self.read(key))
 
-    def allocate(self, key: Key, shape: tuple[int, ...], dtype: np.dtype) -> None:
+    def allocate(self, key: ShardKey, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self.put(key, np.zeros(shape, dtype))
 
     def adopt(self, owner: int, donor: int) -> None:
@@ -89,6 +90,6 @@ class ShardStore:
             self._arrays.pop(owner, None)
             self.attachments.pop(owner, None)
 
-    def sizes(self) -> dict[Hashable, int]:
+    def sizes(self) -> dict[ShardKey, int]:
         """The number of elements in each shard."""
         return {key: a.size for arrays in self._arrays.values() for key, a in arrays.items()}

@@ -22,7 +22,7 @@ from replicax.parameter_server.variables.host_call import Type, host_call
 class WriteCallback:
     """One write in a program."""
 
-    channel: Channel
+    channel: ServerChannel
     build: Callable[..., Write]
     touches: set[int]
 
@@ -31,7 +31,7 @@ class WriteCallback:
         return ()
 
 
-class Channel:
+class ServerChannel:
     """Holds back a step's writes until it reads or ends, so that they share one request."""
 
     def __init__(self, servers: Servers, replicas: ReplicaMesh) -> None:

@@ -1,21 +1,19 @@
 """Copies of a Variable on its servers, through which a checkpoint passes a block at a time."""
 
-from __future__ import annotations
-
 import collections
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from operator import methodcaller
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from replicax.parameter_server.servers import Servers
-from replicax.parameter_server.shipping import Parcel, Pickled, Shipper
+from replicax.parameter_server.shipping import SharedPickle, Shipper
 from replicax.parameter_server.storage.changes import Adoption, BlockAssignment, Write
-from replicax.parameter_server.storage.layout import Leaf
-from replicax.parameter_server.storage.store import Key
+from replicax.parameter_server.storage.layout import StoredArray
+from replicax.parameter_server.storage.store import ShardKey
 from replicax.parameter_server.variables.remote_arrays import RemoteArrays, overlaps
 from replicax.variables.storage import Block
 
@@ -29,7 +27,7 @@ class ServerArray(NamedTuple):
     servers: Servers
     remote: RemoteArrays
     number: int
-    lease: Parcel  # The servers keep the copy for as long as this lives.
+    lease: SharedPickle  # The servers keep the copy for as long as this lives.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -40,7 +38,7 @@ class ServerArray(NamedTuple):
         return self._leaf.dtype
 
     @property
-    def _leaf(self) -> Leaf:
+    def _leaf(self) -> StoredArray:
         return self.remote.leaves[self.number]
 
     @property
@@ -67,49 +65,38 @@ class ServerArray(NamedTuple):
 
     def write(self, block: Block, values: np.ndarray) -> None:
         leaf, owner = self._leaf, self.remote.owner
-        found, pieces = overlaps(leaf, block), [np.asarray(values, leaf.dtype)]
+        found, parts = overlaps(leaf, block), [np.asarray(values, leaf.dtype)]
         if (axis := leaf.layout.axis) is not None:
             lengths = [inside[axis].stop - inside[axis].start for _, _, inside in found]
-            pieces = np.split(pieces[0], np.cumsum(lengths[:-1], dtype=int), axis)
-        changes: dict[int, Any] = collections.defaultdict(lambda: BlockAssignment([]))
-        for (shard, _, inside), piece in zip(found, pieces):
+            parts = np.split(parts[0], np.cumsum(lengths[:-1], dtype=int), axis)
+        blocks: dict[int, list[Any]] = collections.defaultdict(list)
+        for (shard, _, inside), part in zip(found, parts):
             for server in leaf.holders(shard):
-                changes[server].blocks.append(
-                    (Key(owner, self.number, shard), (*inside, ...), piece)
-                )
-        self.servers.write([Write(owner, changes)])
+                blocks[server].append((ShardKey(owner, self.number, shard), (*inside, ...), part))
+        self.servers.write([Write(owner, {s: BlockAssignment(b) for s, b in blocks.items()})])
 
 
 class ServerCopy:
-    """Arrays that lie like a Variable's. The servers free them when this object is dropped."""
+    """Arrays that are sharded like a Variable's. The servers free them once they are dropped."""
 
-    def __init__(self, servers: Servers, shipper: Shipper, like: RemoteArrays) -> None:
-        self._servers = servers
-        self._lease = shipper.wrap(Pickled(b"", []))
-        self._remote = like._replace(owner=self._lease.token)
-        self._holders = sorted({server for server, _, _ in like.shards()})
-        self.arrays: Sequence[ServerArray] = [
-            ServerArray(self._servers, self._remote, number, self._lease)
-            for number in range(len(like.leaves))
-        ]
+    def __init__(self, servers: Servers, shipper: Shipper, original: RemoteArrays) -> None:
+        lease, numbers = shipper.reserve(), range(len(original.leaves))
+        self._servers, self._original = servers, original
+        self._remote = original._replace(owner=lease.token)
+        self._holders = sorted({server for server, _, _ in original.shards()})
+        self.arrays = [ServerArray(servers, self._remote, number, lease) for number in numbers]
 
-    @classmethod
-    def snapshot(cls, servers: Servers, shipper: Shipper, original: RemoteArrays) -> Self:
-        self = cls(servers, shipper, original)
-        job = methodcaller("snapshot", self._remote.owner, original.owner)
+    def fill_from_original(self) -> None:
+        job = methodcaller("snapshot", self._remote.owner, self._original.owner)
         self._servers.execute(dict.fromkeys(self._holders, (job,)))
-        return self
 
-    @classmethod
-    def zeros(cls, servers: Servers, shipper: Shipper, like: RemoteArrays) -> Self:
-        self = cls(servers, shipper, like)
-        jobs = collections.defaultdict(list)
+    def fill_with_zeros(self) -> None:
+        jobs, leaves = collections.defaultdict(list), self._remote.leaves
         for server, key, shape in self._remote.shards():
-            jobs[server].append(methodcaller("allocate", key, shape, like.leaves[key.leaf].dtype))
+            jobs[server].append(methodcaller("allocate", key, shape, leaves[key.leaf].dtype))
         self._servers.execute(jobs)
-        return self
 
-    def move_to(self, target: RemoteArrays) -> None:
-        """Replaces the arrays of `target` with these, on all servers or on none."""
-        change = Adoption(target.owner, self._remote.owner)
-        self._servers.write([Write(target.owner, dict.fromkeys(self._holders, change))])
+    def replace_original(self) -> None:
+        """Moves these arrays into the Variable, on all servers or on none."""
+        change = Adoption(self._original.owner, self._remote.owner)
+        self._servers.write([Write(change.owner, dict.fromkeys(self._holders, change))])

@@ -1,40 +1,38 @@
 """Cuts a step's gradients into one `Update` for each server."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from replicax.parameter_server.storage.changes import Write
-from replicax.parameter_server.storage.layout import Leaf
-from replicax.parameter_server.storage.update import Form, Slot, Update
+from replicax.parameter_server.storage.layout import StoredArray
+from replicax.parameter_server.storage.update import Slot, Update, UpdateSignature
 from replicax.parameter_server.variables.remote_arrays import check_rows, rows_by_shard
 
 
-def servers_of(leaves: Sequence[Leaf]) -> list[int]:
+def servers_of(leaves: Sequence[StoredArray]) -> list[int]:
     return sorted({server for leaf in leaves for server in (*leaf.layout.servers, *leaf.copies)})
 
 
 class GradientSplitter:
     """Serves one `apply_gradients` in a compiled step.
 
-    `tables` names the parameters whose gradient is rows and ids. Of those, the `lazy` ones change
-    in no other row.
+    `tables` names the parameters whose gradient is sparse, as rows and their ids. Of those, the
+    `lazy` ones are updated only in these rows.
     """
 
     def __init__(
         self,
         owner: int,
         slots: Sequence[Slot],
-        form: Form,
+        signature: UpdateSignature,
         tables: dict[int, str],
         lazy: Collection[int],
     ) -> None:
-        self._owner, self._form, self._tables = owner, form, tables
-        self._leaves = [slot.leaf for slot in slots[: form.num_gradients]]
+        self._owner, self._signature, self._tables = owner, signature, tables
+        self._leaves = [slot.leaf for slot in slots[: signature.num_gradients]]
         self._servers = servers_of([slot.leaf for slot in slots])
-        # They only grow, and by doubling, so that the servers compile few programs.
+        # Rows are padded to these counts, which only double, so the servers compile few programs.
         self._capacities = dict.fromkeys(lazy, 16)
 
     def __call__(self, *flat: np.ndarray) -> Write:
@@ -42,25 +40,25 @@ class GradientSplitter:
         count = len(self._leaves)
         ids = dict(zip(self._tables, flat[count:]))
         extras = flat[count + len(ids) :]
-        updates = {s: Update(self._owner, self._form, extras=extras) for s in self._servers}
+        updates = {s: Update(self._owner, self._signature, extras=extras) for s in self._servers}
         for number, (leaf, gradient) in enumerate(zip(self._leaves, flat)):
             if number in ids:
-                self._deal_rows(updates, number, ids[number], gradient)
+                self._split_rows(updates, number, ids[number], gradient)
                 continue
-            for shard, (server, part) in enumerate(zip(leaf.layout.servers, leaf.layout.parts())):
+            for shard, (server, part) in enumerate(zip(leaf.layout.servers, leaf.layout.indices())):
                 updates[server].gradients[number, shard] = gradient[part]
-        form = self._form._replace(capacities=tuple(self._capacities.items()))
+        signature = self._signature._replace(capacities=tuple(self._capacities.items()))
         for update in updates.values():
-            update.form = form
+            update.signature = signature
         return Write(self._owner, {**updates})
 
-    def _deal_rows(
+    def _split_rows(
         self, updates: dict[int, Update], number: int, ids: np.ndarray, rows: np.ndarray
     ) -> None:
         leaf = self._leaves[number]
         check_rows(ids, leaf.shape[0], f"The indices for {self._tables[number]}")
         ids, rows = _summed_by_id(ids, rows)
-        shards = zip(rows_by_shard(leaf.layout, ids), leaf.layout.parts())
+        shards = zip(rows_by_shard(leaf.layout, ids), leaf.layout.indices())
         for shard, ((server, span, places), part) in enumerate(shards):
             updates[server].rows[number, shard] = places
             updates[server].gradients[number, shard] = rows[part if leaf.layout.axis else span]

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from replicax.core import arrays
-from replicax.parameter_server.storage.store import Key, ShardStore
+from replicax.parameter_server.storage.store import ShardKey, ShardStore
 from replicax.parameter_server.variables.windows import Window, Windows
 
 _CHUNK_ELEMENTS = 1 << 20
@@ -20,7 +20,7 @@ _CHUNK_ELEMENTS = 1 << 20
 class Fill(NamedTuple):
     """Makes one shard. `program` gives the window of the array that starts at its argument."""
 
-    key: Key
+    key: ShardKey
     program: jax.export.Exported
     shape: arrays.Shape
     axis: int
@@ -48,7 +48,7 @@ class Initializer:
         self._closed = closed
         self._programs: dict[tuple[int, int, int | None], tuple[jax.export.Exported, bool]] = {}
 
-    def fill(self, key: Key, shape: arrays.Shape, axis: int, offset: int) -> Fill:
+    def fill(self, key: ShardKey, shape: arrays.Shape, axis: int, offset: int) -> Fill:
         """For the shard of this shape that starts at `offset` along `axis`."""
         if not shape or 0 in shape:
             return Fill(key, self._export(key.leaf, axis, None)[0], shape, axis, offset)

@@ -1,7 +1,5 @@
 """The arrays of one Variable or Optimizer, as shards on the servers."""
 
-from __future__ import annotations
-
 import collections
 import math
 import threading
@@ -13,22 +11,22 @@ import numpy as np
 from replicax.core import arrays
 from replicax.parameter_server.servers import Read, Servers
 from replicax.parameter_server.storage.changes import Assignment, Change, Write
-from replicax.parameter_server.storage.layout import Layout, Leaf
-from replicax.parameter_server.storage.store import Key
+from replicax.parameter_server.storage.layout import ShardLayout, StoredArray
+from replicax.parameter_server.storage.store import ShardKey
 
 
 class RemoteArrays(NamedTuple):
     """Says where the arrays are, and builds the reads and writes for them."""
 
     owner: int
-    leaves: tuple[Leaf, ...]
+    leaves: tuple[StoredArray, ...]
 
     def assignment(self, method: str, *values: np.ndarray) -> Write:
-        operands: dict[int, dict[Key, np.ndarray]] = collections.defaultdict(dict)
+        operands: dict[int, dict[ShardKey, np.ndarray]] = collections.defaultdict(dict)
         for number, (leaf, value) in enumerate(zip(self.leaves, values, strict=True)):
-            for shard, part in enumerate(leaf.layout.parts()):
+            for shard, part in enumerate(leaf.layout.indices()):
                 for holder in leaf.holders(shard):
-                    operands[holder][Key(self.owner, number, shard)] = value[part]
+                    operands[holder][ShardKey(self.owner, number, shard)] = value[part]
         changes: dict[int, Change] = {s: Assignment(method, o) for s, o in operands.items()}
         return Write(self.owner, changes)
 
@@ -39,7 +37,7 @@ class RemoteArrays(NamedTuple):
         if not distinct.size:
             return np.zeros((*ids.shape, *leaf.shape[1:]), leaf.dtype)
         reads = [
-            Read(server, Key(self.owner, 0, shard), local)
+            Read(server, ShardKey(self.owner, 0, shard), local)
             for shard, (server, _, local) in enumerate(rows_by_shard(leaf.layout, distinct))
             if local.size
         ]
@@ -50,26 +48,26 @@ class RemoteArrays(NamedTuple):
         """A block of one array, given by a slice with a start and a stop for each axis."""
         leaf = self.leaves[number]
         reads = [
-            Read(server, Key(self.owner, number, shard), (*inside, ...))
+            Read(server, ShardKey(self.owner, number, shard), (*inside, ...))
             for shard, server, inside in overlaps(leaf, index)
         ]
         if not reads:
             return np.zeros([part.stop - part.start for part in index], leaf.dtype)
         return leaf.layout.join(servers.read(reads))
 
-    def shards(self) -> Iterator[tuple[int, Key, arrays.Shape]]:
+    def shards(self) -> Iterator[tuple[int, ShardKey, arrays.Shape]]:
         """The server, key and shape of everything that is stored."""
         for number, leaf in enumerate(self.leaves):
             for shard, shape in enumerate(leaf.layout.shapes(leaf.shape)):
                 for server in leaf.holders(shard):
-                    yield server, Key(self.owner, number, shard), shape
+                    yield server, ShardKey(self.owner, number, shard), shape
 
 
 def pull(servers: Servers, wanted: Sequence[tuple[RemoteArrays, int]]) -> list[np.ndarray]:
     """Whole arrays, each given by its number in its owner, with one request to each server."""
     layouts = [remote.leaves[number].layout for remote, number in wanted]
     reads = [
-        Read(server, Key(remote.owner, number, shard))
+        Read(server, ShardKey(remote.owner, number, shard))
         for (remote, number), layout in zip(wanted, layouts)
         for shard, server in enumerate(layout.servers)
     ]
@@ -85,7 +83,7 @@ def check_rows(ids: np.ndarray, num_rows: int, what: str) -> None:
         )
 
 
-def rows_by_shard(layout: Layout, ids: np.ndarray) -> list[tuple[int, slice, np.ndarray]]:
+def rows_by_shard(layout: ShardLayout, ids: np.ndarray) -> list[tuple[int, slice, np.ndarray]]:
     """For each shard: its server, the span of the sorted `ids` that it has, and their places."""
     if layout.axis != 0:
         return [(server, slice(None), ids) for server in layout.servers]
@@ -96,7 +94,7 @@ def rows_by_shard(layout: Layout, ids: np.ndarray) -> list[tuple[int, slice, np.
     ]
 
 
-def overlaps(leaf: Leaf, index: Sequence[slice]) -> list[tuple[int, int, list[slice]]]:
+def overlaps(leaf: StoredArray, index: Sequence[slice]) -> list[tuple[int, int, list[slice]]]:
     """For each shard that a block reaches: its number, its server and the block's part of it."""
     layout = leaf.layout
     if layout.axis is None:
@@ -112,7 +110,7 @@ def overlaps(leaf: Leaf, index: Sequence[slice]) -> list[tuple[int, int, list[sl
     return found
 
 
-class Placer:
+class ShardPlacer:
     """Gives each new array the servers that hold the fewest bytes."""
 
     def __init__(self, num_servers: int) -> None:
@@ -121,19 +119,21 @@ class Placer:
 
     def place(
         self, shape: arrays.Shape, dtype: Any, axis: int, count: int, near: int | None
-    ) -> Leaf:
+    ) -> StoredArray:
         """The shards of one array go to different servers, as far as there are enough."""
         with self._lock:
             order = sorted(range(len(self._loads)), key=lambda s: (s != near, self._loads[s]))
             servers = tuple(order[shard % len(order)] for shard in range(count))
-            layout = Layout(servers)
+            layout = ShardLayout(servers)
             if count > 1:
-                layout = Layout(servers, axis, tuple(arrays.balanced_sizes(shape[axis], count)))
-            leaf = Leaf(shape, np.dtype(dtype), layout)
+                layout = ShardLayout(
+                    servers, axis, tuple(arrays.balanced_sizes(shape[axis], count))
+                )
+            leaf = StoredArray(shape, np.dtype(dtype), layout)
             self.account([leaf])
             return leaf
 
-    def account(self, leaves: Sequence[Leaf], sign: int = 1) -> None:
+    def account(self, leaves: Sequence[StoredArray], sign: int = 1) -> None:
         with self._lock:
             for leaf in leaves:
                 for server, shape in zip(leaf.layout.servers, leaf.layout.shapes(leaf.shape)):

@@ -3,11 +3,10 @@
 import dataclasses
 from typing import Any
 
-from replicax.parameter_server.errors import CannotShipError
-from replicax.parameter_server.roster import Roster
+from replicax.parameter_server.roster import TaskRoster
 from replicax.parameter_server.shipping import Shipper
-from replicax.parameter_server.variables.channel import Channel
-from replicax.parameter_server.variables.remote_arrays import Placer
+from replicax.parameter_server.variables.channel import ServerChannel
+from replicax.parameter_server.variables.remote_arrays import ShardPlacer
 from replicax.parameter_server.worker_context import current_worker
 
 
@@ -15,12 +14,12 @@ from replicax.parameter_server.worker_context import current_worker
 class ServerAccess:
     """One process's access to the servers. It unpickles as that of the worker that loads it."""
 
-    roster: Roster
-    channel: Channel
+    roster: TaskRoster
+    channel: ServerChannel
     shipper: Shipper | None = None  # None on a worker.
 
     def __post_init__(self) -> None:
-        self.placer = Placer(len(self.roster.servers))
+        self.placer = ShardPlacer(len(self.roster.servers))
 
     def require_coordinator(self, what: str) -> Shipper:
         if self.shipper is None:
@@ -30,16 +29,10 @@ class ServerAccess:
             )
         return self.shipper
 
-    def require_own(self, shipper: Shipper, what: str) -> None:
-        if self.shipper is not shipper:
-            raise CannotShipError(
-                f"{what} belongs to another ParameterServerStrategy than this coordinator's. Make "
-                "the Variables in the scope of `coordinator.strategy`."
-            )
-
     def __reduce__(self) -> tuple[Any, ...]:
         return _of_this_worker, ()
 
 
 def _of_this_worker() -> ServerAccess:
-    return current_worker().runner.strategy._access
+    strategy: Any = current_worker().strategy  # Its class lies in a layer above this one.
+    return strategy._access

@@ -1,7 +1,5 @@
 """The program of a step that uses Variables on parameter servers."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import functools
@@ -16,7 +14,7 @@ import numpy as np
 from replicax.core import jax_compat
 from replicax.core.key_bits import from_bits
 from replicax.core.mesh import ReplicaMesh, outside_user_mesh
-from replicax.parameter_server.variables.channel import Channel, WriteCallback
+from replicax.parameter_server.variables.channel import ServerChannel, WriteCallback
 from replicax.parameter_server.variables.last_writes import LastWrites
 from replicax.parameter_server.variables.remote_arrays import RemoteArrays, pull
 from replicax.tracing.arguments import Arguments
@@ -27,7 +25,7 @@ from replicax.variables.layout import Layout
 from replicax.variables.storage import VariableStorage
 
 
-class _Plan(NamedTuple):
+class _StepPlan(NamedTuple):
     program: Program
     inbox: DeviceStorage
     """Where `program` finds the arrays that were pulled."""
@@ -46,7 +44,7 @@ class ServerProgram(Program):
 
     def __init__(
         self,
-        channel: Channel,
+        channel: ServerChannel,
         remotes: Mapping[VariableStorage, RemoteArrays],
         name: str,
         body: Body,
@@ -62,7 +60,7 @@ class ServerProgram(Program):
         self._recipe = name, body, trace, list(wrappers), without_data
 
     @functools.cached_property
-    def _plan(self) -> _Plan:
+    def _plan(self) -> _StepPlan:
         name, body, trace, wrappers, arguments = self._recipe
         own = [storage for storage in trace.storages if storage not in self._remotes]
         written = tuple(storage for storage in trace.written if storage not in self._remotes)
@@ -99,7 +97,7 @@ class ServerProgram(Program):
         wrappers = wrappers + [None] * (ends[-1] - ends[0])
         plain = dataclasses.replace(trace, storages=(inbox, *own), written=written)
         program = Program(name, pruned, plain, wrappers, arguments, self.replicas)
-        return _Plan(program, inbox, pulls, pushes)
+        return _StepPlan(program, inbox, pulls, pushes)
 
     def lower(self) -> jax.stages.Lowered:
         return self._plan.program.lower()

@@ -19,9 +19,9 @@ from replicax.core.key_bits import bits_type, from_bits, to_bits
 from replicax.core.pickling import pickle_code
 from replicax.jaxprs.markers import Note
 from replicax.parameter_server import views
-from replicax.parameter_server.shipping import OnServers, Parcel, Pickled, Shipper
-from replicax.parameter_server.storage.layout import Leaf
-from replicax.parameter_server.storage.store import Key
+from replicax.parameter_server.shipping import OnServers
+from replicax.parameter_server.storage.layout import StoredArray
+from replicax.parameter_server.storage.store import ShardKey
 from replicax.parameter_server.variables.copies import ServerCopy
 from replicax.parameter_server.variables.initializers import Initializer
 from replicax.parameter_server.variables.remote_arrays import RemoteArrays, check_rows, pull
@@ -46,7 +46,7 @@ _METHODS = {None: "assign", operator.add: "assign_add", operator.sub: "assign_su
 
 
 class ServerStorage(RemoteStorage, OnServers):
-    """Its arrays last as long as its parcel, which the Variable and queued calls hold."""
+    """Its arrays last as long as its shared pickle, which the Variable and queued calls hold."""
 
     def __init__(
         self,
@@ -66,15 +66,15 @@ class ServerStorage(RemoteStorage, OnServers):
         access: ServerAccess,
         name: str,
         types: Sequence[Any],
-        leaves: Sequence[Leaf],
+        leaves: Sequence[StoredArray],
         aggregation: VariableAggregation = VariableAggregation.NONE,
     ) -> Self:
         """A storage with no value, in places that the placer has already counted."""
-        parcel = access.require_coordinator("A Variable").wrap(Pickled(b"", []))
-        weakref.finalize(parcel, access.placer.account, leaves, -1).atexit = False
+        shared = access.require_coordinator("A Variable").reserve()
+        weakref.finalize(shared, access.placer.account, leaves, -1).atexit = False
         layouts = [Layout(tuple(x.shape), x.dtype) for x in types]
-        self = cls(name, layouts, aggregation, access, RemoteArrays(parcel.token, tuple(leaves)))
-        self.parcel = parcel
+        self = cls(name, layouts, aggregation, access, RemoteArrays(shared.token, tuple(leaves)))
+        self.shared = shared
         return self
 
     @classmethod
@@ -112,7 +112,7 @@ class ServerStorage(RemoteStorage, OnServers):
             layout = leaf.layout
             offsets = [start for start, _ in layout.bounds()] or [0]
             for shard, shape in enumerate(layout.shapes(leaf.shape)):
-                key = Key(self.remote.owner, number, shard)
+                key = ShardKey(self.remote.owner, number, shard)
                 fill = initializer.fill(key, shape, layout.axis or 0, offsets[shard])
                 for server in leaf.holders(shard):
                     fills[server].append(fill)
@@ -201,15 +201,18 @@ class ServerStorage(RemoteStorage, OnServers):
 
     def snapshot(self, hosts: Hosts, turn: int) -> Sequence[SavedArray]:
         shipper = self.access.require_coordinator("A checkpoint")
-        return ServerCopy.snapshot(self.servers, shipper, self.remote).arrays
+        copy = ServerCopy(self.servers, shipper, self.remote)
+        copy.fill_from_original()
+        return copy.arrays
 
     def load(self, read: ReadBlocks) -> Callable[[], None]:
         shipper = self.access.require_coordinator("A checkpoint")
-        copy = ServerCopy.zeros(self.servers, shipper, self.remote)
+        copy = ServerCopy(self.servers, shipper, self.remote)
+        copy.fill_with_zeros()
         wanted = [(i, block) for i, array in enumerate(copy.arrays) for block in array.blocks()]
         for (i, block), values in zip(wanted, read(wanted)):
             copy.arrays[i].write(block, values)
-        return functools.partial(copy.move_to, self.remote)
+        return copy.replace_original
 
     def build_program(self, name: str, body: Body, trace: Trace, *rest: Any) -> Program:
         storages = [storage for storage in trace.storages if isinstance(storage, ServerStorage)]
@@ -232,12 +235,8 @@ class ServerStorage(RemoteStorage, OnServers):
         leaves, roster = self.remote.leaves, self.access.roster
         return views.variable_html(name, structure, self.layouts, leaves, roster)
 
-    def parcel_for(self, shipper: Shipper) -> Parcel:
-        self.access.require_own(shipper, self.name)
-        return self.parcel
-
     def release(self) -> None:
-        vars(self).pop("parcel", None)
+        vars(self).pop("shared", None)
         super().release()
 
     def __reduce__(self) -> tuple[Any, ...]:
