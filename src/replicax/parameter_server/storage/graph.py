@@ -34,12 +34,12 @@ _COMBINERS = {
 
 
 @dataclasses.dataclass(eq=False)
-class Node:
+class GraphNode:
     """One operation, or an input if `fn` is `None`. With no `server`, whoever needs it runs it."""
 
     number: int
     fn: Callable[..., Any] | None
-    args: Sequence[Node]
+    args: Sequence[GraphNode]
     server: int | None
 
 
@@ -48,7 +48,7 @@ class GraphValue:
     """An array as one node, or as one for each of its shards, whose lengths are `sizes`."""
 
     shape: tuple[int, ...]
-    shards: list[Node]
+    shards: list[GraphNode]
     cut: ShardedDim | None = None
     sizes: tuple[int, ...] = ()
 
@@ -57,7 +57,7 @@ class Graph:
     """Nodes in an order in which they can be computed."""
 
     def __init__(self) -> None:
-        self.nodes: list[Node] = []
+        self.nodes: list[GraphNode] = []
 
     def input(self, shape: tuple[int, ...], layout: ShardLayout | None) -> GraphValue:
         """With no layout, an array of which every server has a copy."""
@@ -70,13 +70,15 @@ class Graph:
     def call(self, closed: AnyJaxpr, operands: Sequence[GraphValue]) -> list[GraphValue]:
         return jaxprs.evaluate(closed, operands, self._equation, self._constant)
 
-    def cut(self, value: GraphValue, layout: ShardLayout | None) -> list[Node]:
+    def cut(self, value: GraphValue, layout: ShardLayout | None) -> list[GraphNode]:
         """The value's shards under another layout."""
         if layout is None or layout.axis is None:
             return [self._whole(value)]
         return self._shards(value, ShardedDim(layout.axis), layout.sizes)
 
-    def _shards(self, value: GraphValue, cut: ShardedDim, sizes: tuple[int, ...]) -> list[Node]:
+    def _shards(
+        self, value: GraphValue, cut: ShardedDim, sizes: tuple[int, ...]
+    ) -> list[GraphNode]:
         if (value.cut, value.sizes) == (cut, sizes):
             return value.shards
 
@@ -86,14 +88,16 @@ class Graph:
         whole, bounds = self._whole(value), itertools.pairwise([0, *itertools.accumulate(sizes)])
         return [self._add(functools.partial(take, *each), [whole], whole.server) for each in bounds]
 
-    def _add(self, fn: Callable[..., Any] | None, args: Sequence[Node], server: int | None) -> Node:
-        self.nodes.append(Node(len(self.nodes), fn, args, server))
+    def _add(
+        self, fn: Callable[..., Any] | None, args: Sequence[GraphNode], server: int | None
+    ) -> GraphNode:
+        self.nodes.append(GraphNode(len(self.nodes), fn, args, server))
         return self.nodes[-1]
 
     def _constant(self, constant: Any) -> GraphValue:
         return GraphValue(jnp.shape(constant), [self._add(lambda: constant, [], None)])
 
-    def _whole(self, value: GraphValue) -> Node:
+    def _whole(self, value: GraphValue) -> GraphNode:
         if value.cut is None or len(value.shards) == 1:
             return value.shards[0]
         join = functools.partial(value.cut.along, lambda axis, *xs: lax.concatenate(xs, axis))
@@ -121,7 +125,9 @@ class Graph:
         picks = [self._add(operator.itemgetter(i), [node], node.server) for i in range(len(shapes))]
         return [GraphValue(shape, [pick]) for shape, pick in zip(shapes, picks)]
 
-    def _on_wholes(self, fn: Callable[..., Any], operands: list[GraphValue], size: int) -> Node:
+    def _on_wholes(
+        self, fn: Callable[..., Any], operands: list[GraphValue], size: int
+    ) -> GraphNode:
         """Runs beside its largest operand, unless sending that is cheaper than its result."""
         nodes = [self._whole(value) for value in operands]
         held = [(math.prod(v.shape), n.server) for v, n in zip(operands, nodes)]

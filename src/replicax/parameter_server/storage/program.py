@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from replicax.parameter_server.storage.changes import Messages
-from replicax.parameter_server.storage.graph import Graph, Node
+from replicax.parameter_server.storage.graph import Graph, GraphNode
 
-Inputs = Callable[[Node], Any]
+Inputs = Callable[[GraphNode], Any]
 
 
 class UpdateProgram:
@@ -20,11 +20,11 @@ class UpdateProgram:
     little, as XLA fuses elementwise work, and so the last round sees a write made meanwhile.
     """
 
-    def __init__(self, graph: Graph, outputs: Mapping[int, Mapping[Hashable, Node]]) -> None:
+    def __init__(self, graph: Graph, outputs: Mapping[int, Mapping[Hashable, GraphNode]]) -> None:
         """`outputs` gives, for each server, the nodes whose values it must have in the end."""
         self._nodes = graph.nodes
         self._outputs = outputs
-        self._sent: dict[tuple[int, int], dict[Hashable, Node]] = collections.defaultdict(dict)
+        self._sent: dict[tuple[int, int], dict[Hashable, GraphNode]] = collections.defaultdict(dict)
         self._stages: dict[tuple[int, int | None], _Stage] = {}
         self.rounds = self._schedule()
 
@@ -35,14 +35,14 @@ class UpdateProgram:
         return self._run(server, None, self._outputs.get(server, {}), inputs, heard)
 
     def _schedule(self) -> int:
-        users: dict[Node, set[int]] = collections.defaultdict(set)
+        users: dict[GraphNode, set[int]] = collections.defaultdict(set)
         for server, outputs in self._outputs.items():
             for node in outputs.values():
                 users[node].add(server)
         for node in reversed(self._nodes):
             for arg in node.args if users[node] else ():
                 users[arg] |= users[node] if node.server is None else {node.server}
-        known_after: dict[tuple[Node, int], int] = {}
+        known_after: dict[tuple[GraphNode, int], int] = {}
         for node in self._nodes:
             if not users[node]:
                 continue
@@ -59,7 +59,7 @@ class UpdateProgram:
         self,
         server: int,
         number: int | None,
-        targets: Mapping[Hashable, Node],
+        targets: Mapping[Hashable, GraphNode],
         inputs: Inputs,
         heard: Messages,
     ) -> dict[Any, np.ndarray]:
@@ -76,9 +76,9 @@ class UpdateProgram:
 class _Stage:
     """A compiled function from a server's inputs and messages to some of its nodes."""
 
-    def __init__(self, nodes: Sequence[Node], targets: list[Node], server: int) -> None:
+    def __init__(self, nodes: Sequence[GraphNode], targets: list[GraphNode], server: int) -> None:
         needed, steps = set(targets), []
-        self.sources: list[Node] = []
+        self.sources: list[GraphNode] = []
         for node in reversed(nodes):
             if node in needed and (node.fn is None or _is_remote(node, server)):
                 self.sources.append(node)
@@ -96,5 +96,5 @@ class _Stage:
         self.compiled = jax.jit(stage)
 
 
-def _is_remote(node: Node, server: int) -> bool:
+def _is_remote(node: GraphNode, server: int) -> bool:
     return node.server is not None and node.server != server

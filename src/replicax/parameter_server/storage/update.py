@@ -12,7 +12,7 @@ import numpy as np
 
 from replicax.core import arrays
 from replicax.parameter_server.storage.changes import Change, Messages
-from replicax.parameter_server.storage.graph import Graph, Node
+from replicax.parameter_server.storage.graph import Graph, GraphNode
 from replicax.parameter_server.storage.layout import StoredArray
 from replicax.parameter_server.storage.program import UpdateProgram
 from replicax.parameter_server.storage.store import Index, ShardKey, ShardStore
@@ -45,7 +45,7 @@ class UpdateSignature(NamedTuple):
 
 class _UpdatePlan(NamedTuple):
     program: UpdateProgram
-    inputs: dict[Node, tuple[str, Place]]
+    inputs: dict[GraphNode, tuple[str, Place]]
 
 
 @dataclasses.dataclass
@@ -75,7 +75,7 @@ class InstalledRule:
             "extra": [jax.ShapeDtypeStruct(*extra) for extra in signature.extras],
         }
         graph, operands = Graph(), []
-        inputs: dict[Node, tuple[str, Place]] = {}
+        inputs: dict[GraphNode, tuple[str, Place]] = {}
         for kind, each in kinds.items():
             for number, x in enumerate(each):
                 is_everywhere = kind == "extra" or x.copies
@@ -84,7 +84,7 @@ class InstalledRule:
         types = [[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in each] for each in kinds.values()]
         function = functools.partial(pickle.loads(signature.function), self.subject)
         results = graph.call(jax.make_jaxpr(function)(*types), operands)
-        outputs: dict[int, dict[Hashable, Node]] = collections.defaultdict(dict)
+        outputs: dict[int, dict[Hashable, GraphNode]] = collections.defaultdict(dict)
         for number, value in enumerate(results, start=signature.first_written):
             for shard, node in enumerate(graph.cut(value, leaves[number].layout)):
                 for server in leaves[number].holders(shard):
@@ -121,12 +121,12 @@ class Update(Change):
 
     def _prepare(
         self, store: ShardStore
-    ) -> tuple[InstalledRule, UpdateProgram, Callable[[Node], np.ndarray]]:
+    ) -> tuple[InstalledRule, UpdateProgram, Callable[[GraphNode], np.ndarray]]:
         rule: InstalledRule = store.attachments[self.owner]
         program, sources = rule.plan(self.signature)
         capacities = dict(self.signature.capacities)
 
-        def find(node: Node) -> np.ndarray:
+        def find(node: GraphNode) -> np.ndarray:
             kind, (number, shard) = sources[node]
             if kind == "extra":
                 return self.extras[number]
