@@ -1,15 +1,21 @@
-"""All that depends on JAX's version, or on more than its public API."""
+"""All that depends on JAX's version, or on more than its public API.
+
+The contract tests in `tests/core/test_jax_compat.py` say which assumption a new JAX has broken.
+"""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
+from jax._src.core import NamedAxisEffect
 from jax.extend import core as jex
+from jax.extend import random as jex_random
 from jax.extend import source_info_util
-from jax.interpreters import partial_eval
+from jax.interpreters import mlir, partial_eval
 
 from replicax.core.cpu_tuning import sched_batch_threads
 
@@ -22,6 +28,7 @@ CPU_OPTIONS_FOR_LEAST_MEMORY = {
     **({"xla_disable_hlo_passes": "cse"} if jax.__version_info__ < (0, 12) else {}),
 }
 LONG_CPU_QUEUES_DEADLOCK = jax.__version_info__ < (0, 12)
+COMPILE_EVENTS = "/jax/core/compile/"  # How `jax.monitoring`'s names for them start.
 
 
 def backend_started() -> bool:
@@ -42,7 +49,7 @@ def is_eager() -> bool:
     return current_trace() is _EAGER_TRACE
 
 
-def array_type(shape: Sequence[int], dtype: Any, weak_type: bool = False) -> Any:
+def array_type(shape: Sequence[int], dtype: Any, weak_type: bool = False) -> jax.core.ShapedArray:
     """An array's type on the present mesh, so that it equals the types of computed arrays."""
     sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
     return jax.core.ShapedArray(shape, dtype, weak_type, sharding=sharding)
@@ -58,7 +65,7 @@ def is_jaxpr(value: Any) -> bool:
     return isinstance(value, (jex.Jaxpr, jex.ClosedJaxpr))
 
 
-def scan_counts(eqn: Any) -> tuple[int, int]:
+def scan_counts(eqn: jex.JaxprEqn) -> tuple[int, int]:
     """How many operands of a `scan` equation are constants, and how many are carried."""
     if "num_carry" in eqn.params:
         return eqn.params["num_consts"], eqn.params["num_carry"]
@@ -66,8 +73,24 @@ def scan_counts(eqn: Any) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
+def shard_map_options(eqn: jex.JaxprEqn) -> dict[str, Any]:
+    """The arguments of the `jax.shard_map` that made `eqn`."""
+    options = {name: eqn.params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
+    return options | {"axis_names": eqn.params["newly_manual_axes"]}
+
+
+def switch_like(
+    eqn: jex.JaxprEqn, index: Any, branches: Sequence[Callable[..., Any]], operand: Any
+) -> Any:
+    """`lax.switch`. If `eqn` is from `lax.platform_dependent`, only one branch may be lowered."""
+    if (platforms := eqn.params.get("branches_platforms")) is None:
+        return jax.lax.switch(index, branches, operand)
+    named = {name: fn for names, fn in zip(platforms, branches) for name in names or ["default"]}
+    return jax.lax.platform_dependent(operand, **named)
+
+
 @contextlib.contextmanager
-def equation_context(eqn: Any) -> Iterator[None]:
+def equation_context(eqn: jex.JaxprEqn) -> Iterator[None]:
     """Gives new equations the source line, profile name and settings of `eqn`."""
     name_stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
     with (
@@ -77,30 +100,75 @@ def equation_context(eqn: Any) -> Iterator[None]:
         yield
 
 
-def source_line(eqn: Any) -> str:
+def source_line(eqn: jex.JaxprEqn) -> str:
     """The user's line that made `eqn`."""
     return source_info_util.summarize(eqn.source_info)
 
 
-def was_made_by(eqn: Any, function_name: str) -> bool:
-    """Whether a function of this name was on the stack when `eqn` was made."""
-    traceback = eqn.source_info.traceback
-    return traceback is not None and any(
-        frame.function_name == function_name for frame in traceback.frames
-    )
-
-
-def is_backward(eqn: Any) -> bool:
-    """Whether `eqn` was made by the backward pass of `jax.grad`."""
+def is_backward(eqn: jex.JaxprEqn) -> bool:
+    """Whether `eqn` was made by the backward pass of `jax.grad`. Only its name stack shows it."""
     return "transpose(" in str(eqn.source_info.name_stack)
 
 
-def has_side_effects(eqn_or_jaxpr: Any) -> bool:
+def is_refusal_of_refs(error: NotImplementedError) -> bool:
+    """Whether JAX could not transform a `cond` that uses a ref. Only the text shows it."""
+    return "State effect not supported" in str(error)
+
+
+def has_side_effects(eqn_or_jaxpr: jex.JaxprEqn | AnyJaxpr) -> bool:
     """True for callbacks, prints and refs. Using a named axis is no side effect."""
-    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn_or_jaxpr.effects)
+    return any(not isinstance(effect, NamedAxisEffect) for effect in eqn_or_jaxpr.effects)
 
 
-def without_dead_code(closed: Any, optional_inputs: int) -> tuple[Any, list[bool]]:
+@functools.cache
+def ordered_effect() -> jex.Effect:
+    """The effect of an ordered `jax.debug.callback`, which `vmap` and `checkpoint` allow."""
+    with jax.core.eval_context():
+        (effect,) = jax.make_jaxpr(lambda: jax.debug.callback(print, ordered=True))().effects
+    return effect
+
+
+def lower_as_ordered_callback(primitive: jex.Primitive) -> None:
+    """Lowers it to a call of its parameter `fn`. One whose results are all unused is dropped."""
+
+    def lower(ctx: Any, *args: Any, fn: Callable[..., Sequence[Any]], **_: Any) -> Any:
+        effect = ordered_effect()
+        inputs = ctx.tokens_in.get(effect), list(args), ctx.avals_in, ctx.avals_out
+        outputs, token, _keep_alive = mlir.emit_python_callback(
+            ctx, lambda *arrays: tuple(fn(*arrays)), *inputs, has_side_effect=True
+        )
+        ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({effect: token})))
+        return outputs
+
+    def drop_if_unused(used: list[bool], *rest: Any) -> tuple[list[bool], jex.JaxprEqn | None]:
+        eqn = rest[-1]  # JAX 0.12 passes one more argument before it.
+        is_needed = any(used) or not used
+        return [is_needed] * len(eqn.invars), eqn if is_needed else None
+
+    partial_eval.dce_rules[primitive] = drop_if_unused
+    mlir.register_lowering(primitive, lower, cacheable=False)
+
+
+def picklable(exported: jax.export.Exported) -> jax.export.Exported:
+    """The program without its derivative, which is a closure."""
+    return dataclasses.replace(exported, _get_vjp=None)
+
+
+def hashes_positions(key: jax.core.ShapedArray) -> bool:
+    """Whether each random number from such a key is `random_bits_at` its position in the array."""
+    is_threefry = key.shape == () and key.dtype.name == "key<fry>"
+    return is_threefry and jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
+
+
+def random_bits_at(key: jax.Array, high: jax.Array, low: jax.Array, width: int) -> jax.Array:
+    """`jax.random.bits` at the row-major positions whose 32-bit halves are `high` and `low`."""
+    first, second = jex_random.threefry2x32_p.bind(*jax.random.key_data(key), high, low)
+    if width == 64:
+        return (first.astype("uint64") << 32) | second.astype("uint64")
+    return (first ^ second).astype(f"uint{width}")
+
+
+def without_dead_code(closed: AnyJaxpr, optional_inputs: int) -> tuple[jex.ClosedJaxpr, list[bool]]:
     """The jaxpr less what no output needs, and which of its first inputs it still takes."""
     jaxpr, consts = open_jaxpr(closed)
     required = [i >= optional_inputs for i in range(len(jaxpr.invars))]

@@ -75,10 +75,16 @@ def evaluate(
     return interpret(closed, args, in_context, constant)
 
 
+def nested_jaxprs(eqn: jex.JaxprEqn) -> Iterator[AnyJaxpr]:
+    """The jaxprs among the parameters of `eqn`, whatever its primitive."""
+    for param in eqn.params.values():
+        yield from filter(jax_compat.is_jaxpr, param if isinstance(param, tuple) else [param])
+
+
 def with_nested(eqn: jex.JaxprEqn) -> Iterator[jex.JaxprEqn]:
     """`eqn` and all equations inside it."""
     yield eqn
-    for body in jex.jaxprs_in_params(eqn.params):
+    for body in nested_jaxprs(eqn):
         yield from all_equations(body)
 
 
@@ -94,9 +100,8 @@ def constants(closed: AnyJaxpr) -> Iterator[Any]:
     atoms = [*(atom for eqn in jaxpr.eqns for atom in eqn.invars), *jaxpr.outvars]
     yield from (atom.val for atom in atoms if isinstance(atom, jex.Literal))
     for eqn in jaxpr.eqns:
-        for param in eqn.params.values():
-            for body in filter(jax_compat.is_jaxpr, param if type(param) is tuple else [param]):
-                yield from constants(body)
+        for body in nested_jaxprs(eqn):
+            yield from constants(body)
 
 
 def named_axes(eqn: jex.JaxprEqn) -> tuple[str, ...]:

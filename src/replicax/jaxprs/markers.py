@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
+from jax import lax
 from jax.extend import core as jex
 from jax.interpreters import ad, batching, mlir
 
@@ -19,6 +20,8 @@ class Note(enum.Enum):
     REF = enum.auto()  # The first contents of refs. The detail is their storage.
     GRADIENT = enum.auto()  # Local gradients that are about to be summed.
     LENGTHS = enum.auto()  # The detail is what the trace took each replica's length to be.
+    UNSHARDED = enum.auto()  # A result of `rx.unshard`.
+    BARRIER = enum.auto()  # An optimization barrier that all replicas must reach together.
 
 
 marker_p = jex.Primitive("replicax_marker")
@@ -29,12 +32,18 @@ def mark(values: Sequence[Any], note: Note, detail: Hashable = None) -> list[jax
     return marker_p.bind(*values, note=note, detail=detail) if values else []
 
 
-def note_of(eqn: Any) -> Note | None:
+def note_of(eqn: jex.JaxprEqn) -> Note | None:
     return eqn.params["note"] if eqn.primitive is marker_p else None
 
 
 def _identity(*values: Any, **_: Any) -> list[Any]:
     return list(values)
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *values: Any, note: Note, detail: Hashable) -> Any:
+    if note is not Note.BARRIER:
+        return values
+    return mlir.lower_fun(lambda *xs: lax.optimization_barrier(xs))(ctx, *values)
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
@@ -52,7 +61,7 @@ def _batch(_: Any, values: Any, dims: Any, *, note: Note, detail: Hashable) -> t
 
 marker_p.def_impl(_identity)
 marker_p.def_abstract_eval(_identity)
-mlir.register_lowering(marker_p, lambda _, *values, **__: values)
+mlir.register_lowering(marker_p, _lower)
 ad.primitive_jvps[marker_p] = _jvp
 ad.primitive_transposes[marker_p] = lambda cotangents, *_, **__: cotangents
 batching.fancy_primitive_batchers[marker_p] = _batch

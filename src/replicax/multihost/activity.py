@@ -9,9 +9,9 @@ from itertools import filterfalse
 
 import jax
 
+from replicax.core.jax_compat import COMPILE_EVENTS
 from replicax.multihost.fingerprints import is_local, is_ready
 
-_COMPILE_EVENTS = "/jax/core/compile/"
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PROGRAM_FOLDERS = (f"{_PACKAGE}tracing{os.sep}", f"{_PACKAGE}collectives{os.sep}")
 _LIBRARY_FOLDERS = (
@@ -52,10 +52,10 @@ class ActivityMonitor:
         return f"{frame.f_code.co_filename}:{frame.f_lineno}, in {frame.f_code.co_name}"
 
     def _on_start(self, event: str, *_: object, **__: object) -> None:
-        if event.startswith(_COMPILE_EVENTS):
+        if event.startswith(COMPILE_EVENTS):
             self._depths[threading.get_ident()] += 1
 
     def _on_end(self, event: str, *_: object, **__: object) -> None:
         thread = threading.get_ident()
-        if event.startswith(_COMPILE_EVENTS) and self._depths[thread]:
+        if event.startswith(COMPILE_EVENTS) and self._depths[thread]:
             self._depths[thread] -= 1

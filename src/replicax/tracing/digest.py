@@ -1,4 +1,4 @@
-"""Words for a traced program, by which hosts find out that they have traced different ones.
+"""Describes a traced program, so that hosts find out if they have traced different ones.
 
 A program in which hosts communicate must be the same in every operation and constant: otherwise
 its collectives may never meet. In any other, a host may use a constant of its own, such as its
@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend import core as jex
 
 from replicax import jaxprs
-from replicax.core import jax_compat, trees
+from replicax.core import trees
 from replicax.core.mesh import ReplicaMesh
 from replicax.jaxprs.markers import marker_p
 from replicax.multihost.fingerprints import checksum, fingerprint
@@ -50,16 +50,17 @@ def describe_call(arguments: Arguments, trace: Trace, replicas: ReplicaMesh) -> 
 
 
 def _trace_checksum(trace: Trace, replicas: ReplicaMesh) -> int:
-    made: list[_Origin] = []
-    outputs = _walk(trace.jaxpr, [_Origin(i) for i in range(len(trace.jaxpr.in_avals))], made)
+    origins = _Origins()
+    inputs = [_Origin(i) for i in range(len(trace.jaxpr.in_avals))]
+    outputs = origins.run(trace.jaxpr, inputs, _Origin())
     written = trace.split_outputs(outputs)[1]
     names = [storage.job_name for storage in written]
     if _communicates(trace, replicas):
-        return checksum((made, outputs, names))
+        return checksum((origins.made, outputs, names))
     shared = [
         origin
-        for storage, origins in written.items()
-        for layout, origin in zip(storage.layouts, origins)
+        for storage, of_storage in written.items()
+        for layout, origin in zip(storage.layouts, of_storage)
         if not layout.per_replica
     ]
     return checksum((_merge(outputs).operations, shared, names))
@@ -74,36 +75,36 @@ def _communicates(trace: Trace, replicas: ReplicaMesh) -> bool:
     )
 
 
-def _walk(closed: Any, inputs: Sequence[_Origin], made: list[_Origin]) -> list[_Origin]:
-    """The origins of a jaxpr's outputs. That of each operation is added to `made`."""
-    jaxpr, consts = jax_compat.open_jaxpr(closed)
-    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(_constant, consts), *inputs]))
+class _Origins(jaxprs.Dataflow[_Origin]):
+    def __init__(self) -> None:
+        self.made: list[_Origin] = []  # One for each operation, even if its result is unused.
 
-    def read(atom: Any) -> _Origin:
-        return _constant(atom.val) if isinstance(atom, jex.Literal) else env.get(atom, _Origin())
+    def join(self, facts: Sequence[_Origin]) -> _Origin:
+        return _merge(facts)
 
-    for eqn in jaxpr.eqns:
-        env.update(zip(eqn.outvars, _equation(eqn, [read(atom) for atom in eqn.invars], made)))
-    return [read(atom) for atom in jaxpr.outvars]
+    def constant(self, value: Any) -> _Origin:
+        is_known = not isinstance(value, jax.core.Tracer) and not isinstance(value, jax.Ref)
+        return _Origin(constants=checksum(fingerprint(value)) if is_known else 0)
 
+    def widen(self, old: _Origin, new: _Origin) -> _Origin:
+        return old  # A checksum would never settle, so a loop's body is read once.
 
-def _equation(eqn: Any, operands: list[_Origin], made: list[_Origin]) -> list[_Origin]:
-    name = eqn.primitive.name
-    if eqn.primitive is marker_p or name == "optimization_barrier":
-        return operands
-    bodies = [(eqn.params["jaxpr"], operands)] if name == "shard_map" else None
-    if bodies := bodies or jaxprs.bodies(eqn, operands):
-        results = [_walk(body, given, made) for body, given in bodies]
-        control = {"cond": operands[:1], "while": results[0]}.get(name, [])
-        results = results[1:] if name == "while" else results
-        return [_merge([*control, *each], eqn.params.get("length")) for each in zip(*results)]
-    if eqn.primitive is storage_input_p:
-        name = eqn.params["storage"].job_name
-    settings = _Origin(constants=checksum([x for x in eqn.params.items() if _is_plain(x[1])]))
-    shapes = [getattr(out.aval, "shape", ()) for out in eqn.outvars]
-    origin = _merge([*operands, settings], name, shapes)
-    made.append(_merge([origin], str(eqn.source_info.name_stack)))
-    return [_merge([origin], position) for position in range(len(eqn.outvars))]
+    def enter(self, opened: jaxprs.Opened[_Origin], control: _Origin) -> list[_Origin]:
+        length = opened.eqn.params.get("length")
+        return [_merge([origin], length) for origin in super().enter(opened, control)]
+
+    def transfer(
+        self, eqn: jex.JaxprEqn, operands: list[_Origin], control: _Origin
+    ) -> list[_Origin]:
+        name = eqn.primitive.name
+        if eqn.primitive is marker_p or name == "optimization_barrier":
+            return operands
+        if eqn.primitive is storage_input_p:
+            name = eqn.params["storage"].job_name
+        settings = _Origin(constants=checksum([x for x in eqn.params.items() if _is_plain(x[1])]))
+        origin = _merge([*operands, settings], name, list(map(jaxprs.shape_of, eqn.outvars)))
+        self.made.append(_merge([origin], str(eqn.source_info.name_stack)))
+        return [_merge([origin], position) for position in range(len(eqn.outvars))]
 
 
 def _merge(origins: Sequence[_Origin], *detail: Any) -> _Origin:
@@ -111,11 +112,6 @@ def _merge(origins: Sequence[_Origin], *detail: Any) -> _Origin:
         checksum(([origin.operations for origin in origins], detail)),
         checksum([origin.constants for origin in origins]),
     )
-
-
-def _constant(value: Any) -> _Origin:
-    is_known = not isinstance(value, jax.core.Tracer) and not isinstance(value, jax.Ref)
-    return _Origin(constants=checksum(fingerprint(value)) if is_known else 0)
 
 
 def _is_plain(value: Any) -> bool:

@@ -10,7 +10,7 @@ from jax.extend import core as jex
 
 from replicax import jaxprs
 from replicax.core import jax_compat
-from replicax.jaxprs.markers import Note, note_of
+from replicax.jaxprs.markers import Note, mark, note_of
 from replicax.variables.storage import VariableStorage
 
 
@@ -22,27 +22,25 @@ class _Box:
     value: Any
 
 
-def without_refs(jaxpr: Any, args: Sequence[Any]) -> list[Any]:
+def without_refs(jaxpr: jex.ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
     """Replays `jaxpr`, so that the enclosing trace sees no ref of any Variable."""
     return _Discharge().run(jaxpr, args)
 
 
-def _written_boxes(eqn: Any, operands: Sequence[Any]) -> list[_Box]:
-    if eqn.primitive.name == "swap":
-        return [box for box in operands[:1] if isinstance(box, _Box)]
-    written: dict[_Box, None] = {}
-    for body, args in jaxprs.bodies(eqn, operands) or ():
-        jaxpr = jax_compat.open_jaxpr(body)[0]
-        boxes = {var: arg for var, arg in zip(jaxpr.invars, args) if isinstance(arg, _Box)}
-        for inner in jaxpr.eqns:
-            found = [None if isinstance(x, jex.Literal) else boxes.get(x) for x in inner.invars]
-            if any(found):
-                written.update(dict.fromkeys(_written_boxes(inner, found)))
-    return list(written)
+def _written_boxes(opened: jaxprs.Opened[Any]) -> list[_Box]:
+    written: list[_Box] = []
 
+    def visit(eqn: jex.JaxprEqn, operands: list[Any]) -> list[Any]:
+        if eqn.primitive.name == "swap" and isinstance(operands[0], _Box):
+            written.append(operands[0])
+        elif any(isinstance(x, _Box) for x in operands):
+            inner = jaxprs.open_equation(eqn, operands)
+            written.extend(_written_boxes(inner) if inner else ())
+        return [None] * len(eqn.outvars)
 
-def _contents(boxes: Sequence[_Box]) -> list[Any]:
-    return [box.value for box in boxes]
+    for i, body in enumerate(opened.bodies):
+        jaxprs.interpret(body, opened.inputs(i), visit, lambda _: None)
+    return list(dict.fromkeys(written))
 
 
 def _fill(boxes: Sequence[_Box], values: Sequence[Any]) -> None:
@@ -58,10 +56,10 @@ class _Discharge:
         self._awaiting: dict[Any, list[int]] = collections.defaultdict(list)
         self._repeated: dict[Any, int] = {}
 
-    def run(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
+    def run(self, jaxpr: jax_compat.AnyJaxpr, args: Sequence[Any]) -> list[Any]:
         return jaxprs.evaluate(jaxpr, args, self._rule)
 
-    def _rule(self, eqn: Any, operands: list[Any]) -> Sequence[Any]:
+    def _rule(self, eqn: jex.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         if note_of(eqn) is Note.REF:
             return [_Box(eqn.params["detail"], value) for value in operands]
         if note_of(eqn) is Note.READ:
@@ -77,18 +75,14 @@ class _Discharge:
             return [box.value]
         if name == "swap":
             return [self._swap(box, operands[1])]
-        if jaxprs.called_jaxpr(eqn) is not None:
-            return self._call(eqn, operands)
-        if name not in ("cond", "scan", "while"):
+        if (body := jaxprs.called_jaxpr(eqn)) is not None:
+            return self._inline(eqn, body, operands)
+        if name == "shard_map" or (opened := jaxprs.open_equation(eqn, operands)) is None:
             raise RuntimeError(
                 f"{box.storage.name} is used inside `{name}` ({jax_compat.source_line(eqn)}), "
                 "which cannot hold state. Read `variable.value` before it, and write after it."
             )
-        written = _written_boxes(eqn, operands)
-        results, contents = getattr(self, f"_{name}")(eqn, operands, written)
-        _fill(written, contents)
-        self._versions.update(box.storage for box in written)
-        return results
+        return self._control_flow(opened)
 
     def _swap(self, box: _Box, value: Any) -> Any:
         if self._recomputing:
@@ -116,59 +110,50 @@ class _Discharge:
                 "random key, call `next()` outside it and pass the key in."
             )
 
-    def _call(self, eqn: Any, operands: list[Any]) -> list[Any]:
+    def _inline(
+        self, eqn: jex.JaxprEqn, body: jax_compat.AnyJaxpr, operands: list[Any]
+    ) -> list[Any]:
         guarded = [i for i in jaxprs.recomputed_operands(eqn) if not isinstance(operands[i], _Box)]
-        is_shared = bool(guarded) and jaxprs.has_collectives(eqn)
-        held = jaxprs.behind_barrier([operands[i] for i in guarded], before_collectives=is_shared)
+        held = [operands[i] for i in guarded]
+        is_shared = held and any(map(jaxprs.is_collective, jaxprs.all_equations(body)))
+        held = mark(held, Note.BARRIER) if is_shared else lax.optimization_barrier(held)
         for i, value in zip(guarded, held):
             operands[i] = value
         outer = self._recomputing
         self._recomputing = outer or jaxprs.is_recomputation(eqn)
-        results = self.run(jaxprs.called_jaxpr(eqn), operands)
+        results = self.run(body, operands)
         self._recomputing = outer
         return results
 
-    def _cond(self, eqn: Any, operands: list[Any], written: list[_Box]) -> Any:
-        before = _contents(written)
+    def _control_flow(self, opened: jaxprs.Opened[Any]) -> list[Any]:
+        """Rebuilds it so that it also carries the contents of the refs that it writes."""
+        written, count = _written_boxes(opened), len(opened.passed)
+        # The contents follow a loop's own carry, and all the results of a `cond`.
+        start = count if opened.is_loop else len(opened.eqn.outvars)
 
-        def branch(jaxpr: Any) -> Any:
+        def run(i: int, args: list[Any]) -> list[Any]:
+            before = args[count : count + len(written)]
             _fill(written, before)
-            return self.run(jaxpr, operands[1:]), _contents(written)
-
-        return lax.switch(operands[0], [lambda j=j: branch(j) for j in eqn.params["branches"]])
-
-    def _scan(self, eqn: Any, operands: list[Any], written: list[_Box]) -> Any:
-        consts, first, xs = jaxprs.split_scan(eqn, operands)
-
-        def body(state: Any, x: list[Any]) -> Any:
-            carry, contents = state
-            _fill(written, contents)
-            outputs = self.run(eqn.params["jaxpr"], consts + carry + x)
-            return (outputs[: len(carry)], _contents(written)), outputs[len(carry) :]
-
-        (last, contents), ys = jaxprs.scan_like(eqn, body, (first, _contents(written)), xs)
-        return last + ys, contents
-
-    def _while(self, eqn: Any, operands: list[Any], written: list[_Box]) -> Any:
-        for_cond, for_body, first = jaxprs.split_while(eqn, operands)
-
-        def keeps_going(state: Any) -> Any:
-            _fill(written, state[1])
-            (result,) = self.run(eqn.params["cond_jaxpr"], for_cond + state[0])
-            if any(box.value is not value for box, value in zip(written, state[1])):
+            own = args[:count] + args[count + len(written) :]
+            outputs = self.run(opened.bodies[i], opened.fixed[i] + own)
+            after = [box.value for box in written]
+            if not opened.is_condition(i):
+                return outputs[:start] + after + outputs[start:]
+            where = jax_compat.source_line(opened.eqn)
+            if getattr(outputs[0], "shape", ()):
                 raise RuntimeError(
-                    "A Variable is written in the condition of a `lax.while_loop` "
-                    f"({jax_compat.source_line(eqn)}). Write it in the loop's body."
+                    f"A Variable is used in a `lax.while_loop` under `jax.vmap` ({where}). Read "
+                    "`variable.value` before the loop."
                 )
-            return result
+            if any(old is not new for old, new in zip(before, after)):
+                raise RuntimeError(
+                    f"A Variable is written in the condition of a `lax.while_loop` ({where}). "
+                    "Write it in the loop's body."
+                )
+            return outputs
 
-        def body(state: Any) -> Any:
-            _fill(written, state[1])
-            return self.run(eqn.params["body_jaxpr"], for_body + state[0]), _contents(written)
-
-        if eqn.params["cond_jaxpr"].out_avals[0].shape:
-            raise RuntimeError(
-                "A Variable is used in a `lax.while_loop` under `jax.vmap` "
-                f"({jax_compat.source_line(eqn)}). Read `variable.value` before the loop."
-            )
-        return lax.while_loop(keeps_going, body, (first, _contents(written)))
+        passed = opened.passed + [box.value for box in written]
+        results = dataclasses.replace(opened, passed=passed).rebuild(run)
+        _fill(written, results[start:])
+        self._versions.update(box.storage for box in written)
+        return results[:start] + results[start + len(written) :]

@@ -89,7 +89,10 @@ def _trace_step(
             raise TypeError("The step returns a PerReplica that it closed over. Pass it in `args`.")
         if lengths:
             equal_weights.extend(trace_state.equal_weights)
-            equal_weights.extend(["`lax.pmean`"] * shape_classes.uses_pmean(trace, replicas))
+            equal_weights.extend(
+                ["`lax.pmean`, or a `psum` divided by its count,"]
+                * shape_classes.uses_pmean(trace, replicas)
+            )
         return trace
 
     equal_weights: list[str] = []

@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax.extend import core as jex
 
 from replicax import jaxprs
 from replicax.core import arrays, jax_compat
 from replicax.core.context import entered_for_tracing
 from replicax.core.values import Mirrored, PerReplica
-from replicax.jaxprs.markers import marker_p
+from replicax.jaxprs.markers import Note, note_of
 from replicax.tracing.discharge import without_refs
 from replicax.tracing.vectorizing import Vectorizer
 from replicax.variables.storage import VariableStorage
@@ -56,7 +57,7 @@ class Results:
 class Trace:
     """A jaxpr from the array arguments to the results, and then each written storage's arrays."""
 
-    jaxpr: Any
+    jaxpr: jex.ClosedJaxpr
     results: Results
     storages: tuple[VariableStorage, ...]
     written: tuple[VariableStorage, ...]
@@ -98,12 +99,15 @@ class Trace:
         return list(map(vectorizer.computed, results)), final
 
     def _replay(
-        self, state: Mapping[VariableStorage, Sequence[Any]], args: Sequence[Any], bind: jaxprs.Rule
+        self,
+        state: Mapping[VariableStorage, Sequence[Any]],
+        args: Sequence[Any],
+        bind: jaxprs.Rule[Any],
     ) -> tuple[list[Any], dict[VariableStorage, list[Any]]]:
-        def rule(eqn: Any, operands: list[Any]) -> Sequence[Any]:
+        def rule(eqn: jex.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
             if eqn.primitive is storage_input_p:
                 return state[eqn.params["storage"]]
-            return operands if eqn.primitive is marker_p else bind(eqn, operands)
+            return bind(eqn, operands) if note_of(eqn) in (None, Note.BARRIER) else operands
 
         return self.split_outputs(jaxprs.evaluate(self.jaxpr, args, rule))
 
@@ -112,10 +116,7 @@ class Trace:
         """Whether it gathers with `rx.unshard`, which is meant to keep few layers whole at once."""
         if not any(layout.sharded_dims for storage in self.storages for layout in storage.layouts):
             return False
-        return any(
-            eqn.primitive.name == "all_gather" and jax_compat.was_made_by(eqn, "unshard")
-            for eqn in jaxprs.all_equations(self.jaxpr)
-        )
+        return Note.UNSHARDED in map(note_of, jaxprs.all_equations(self.jaxpr))
 
     @property
     def is_reusable(self) -> bool:
@@ -150,7 +151,7 @@ def record(
         except NeedsRefs as need:
             only_in_refs = {*(only_in_refs or ()), *need.args}
         except NotImplementedError as error:
-            if "State effect not supported" not in str(error):
+            if not jax_compat.is_refusal_of_refs(error):
                 raise
             if only_in_refs is not None:
                 raise RuntimeError(

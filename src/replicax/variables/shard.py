@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from replicax.core import arrays
 from replicax.core.context import current
 from replicax.core.mesh import ReplicaMesh
+from replicax.jaxprs.markers import Note, mark
 from replicax.variables import shard_ops
 from replicax.variables.layout import DimShardings
 
@@ -96,6 +97,6 @@ def unshard(tree: Any) -> Any:
         if not isinstance(leaf, Shard):
             return leaf
         replicas = step_replicas("unshard")
-        return shard_ops.gather(leaf.array, leaf.dims, replicas)
+        return mark([shard_ops.gather(leaf.array, leaf.dims, replicas)], Note.UNSHARDED)[0]
 
     return jax.tree.map(gather, tree, is_leaf=lambda node: isinstance(node, Shard))

@@ -55,6 +55,7 @@ class TraceState:
         self.closed_over: set[VariableStorage] = set()
         self.exits = contextlib.ExitStack()  # Closed when the trace ends.
         self._root = jax_compat.current_trace()
+        self._manual_axes = jax.sharding.get_abstract_mesh().manual_axes
         self._values: dict[VariableStorage, list[Any]] = {}
         self._refs: dict[VariableStorage, list[Any]] = {}
 
@@ -135,6 +136,11 @@ class TraceState:
         return self._values[storage]
 
     def _refs_of(self, storage: VariableStorage) -> list[Any]:
+        if jax.sharding.get_abstract_mesh().manual_axes != self._manual_axes:
+            raise RuntimeError(
+                f"{storage.name} is used inside `shard_map`, which cannot hold state. Read "
+                "`variable.value` before it, and write after it."
+            )
         if storage not in self._refs:
             with jex.set_current_trace(self._root):
                 contents = mark(self._for_refs(storage, self._latest(storage)), Note.REF, storage)

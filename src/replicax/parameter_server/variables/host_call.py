@@ -7,13 +7,14 @@ does both, and unlike that it has results.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.extend import core as jex
-from jax.interpreters import batching, mlir, partial_eval
+from jax.interpreters import batching
+
+from replicax.core import jax_compat
 
 Type = tuple[tuple[int, ...], Any]
 
@@ -32,30 +33,8 @@ def host_call(
     return host_call_p.bind(*args, fn=fn, results=tuple(results))
 
 
-@functools.cache
-def _ordered_effect() -> Any:
-    with jax.core.eval_context():
-        (effect,) = jax.make_jaxpr(lambda: jax.debug.callback(print, ordered=True))().effects
-    return effect
-
-
 def _abstract(*args: Any, fn: Any, results: Sequence[Type]) -> tuple[list[Any], set[Any]]:
-    return [jax.core.ShapedArray(*result) for result in results], {_ordered_effect()}
-
-
-def _lower(ctx: Any, *args: Any, fn: Any, results: Any) -> Any:
-    effect = _ordered_effect()
-    outputs, token, _ = mlir.emit_python_callback(
-        ctx,
-        lambda *arrays: tuple(fn(*arrays)),
-        ctx.tokens_in.get(effect),
-        list(args),
-        ctx.avals_in,
-        ctx.avals_out,
-        has_side_effect=True,
-    )
-    ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({effect: token})))
-    return outputs
+    return [jax.core.ShapedArray(*result) for result in results], {jax_compat.ordered_effect()}
 
 
 def _batch(_: Any, args: Any, dims: Any, *, fn: Any, results: Sequence[Type]) -> tuple[Any, Any]:
@@ -71,13 +50,6 @@ def _batch(_: Any, args: Any, dims: Any, *, fn: Any, results: Sequence[Type]) ->
     return host_call(fn, [*args[:-1], last], batched), [0] * len(results)
 
 
-def _drop_unused_read(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-    eqn = rest[-1]  # JAX 0.12 passes one more argument before it.
-    is_needed = any(used) or not used
-    return [is_needed] * len(eqn.invars), eqn if is_needed else None
-
-
-partial_eval.dce_rules[host_call_p] = _drop_unused_read
 host_call_p.def_effectful_abstract_eval(_abstract)
 batching.fancy_primitive_batchers[host_call_p] = _batch
-mlir.register_lowering(host_call_p, _lower, cacheable=False)
+jax_compat.lower_as_ordered_callback(host_call_p)

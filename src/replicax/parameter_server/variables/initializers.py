@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from replicax.core import arrays
+from replicax.core import arrays, jax_compat
 from replicax.parameter_server.storage.store import ShardKey, ShardStore
 from replicax.parameter_server.variables.windows import Window, Windows
 
@@ -44,7 +43,7 @@ class Fill(NamedTuple):
 class Initializer:
     """A jaxpr without inputs. It is traced once, so all shards come from the same draw."""
 
-    def __init__(self, closed: Any) -> None:
+    def __init__(self, closed: jax_compat.AnyJaxpr) -> None:
         self._closed = closed
         self._programs: dict[tuple[int, int, int | None], tuple[jax.export.Exported, bool]] = {}
 
@@ -72,7 +71,5 @@ class Initializer:
                 return result
 
             exported = jax.export.export(jax.jit(window), platforms=["cpu"])(np.uint32(0))
-            # Its derivative is a closure, which would not pickle.
-            exported = dataclasses.replace(exported, _get_vjp=None)
-            self._programs[output, axis, size] = exported, not made_a_whole[0]
+            self._programs[output, axis, size] = jax_compat.picklable(exported), not made_a_whole[0]
         return self._programs[output, axis, size]

@@ -11,10 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core as jex
-from jax.extend import random as jex_random
 
 from replicax import jaxprs
-from replicax.core import arrays
+from replicax.core import arrays, jax_compat
 from replicax.core.jax_compat import AnyJaxpr
 from replicax.jaxprs.sharding_rules import ShardedDim, elementwise_rule
 
@@ -72,7 +71,7 @@ class Windows:
     def _rule(
         self, eqn: jex.JaxprEqn, operands: list[_Lazy], shape: arrays.Shape
     ) -> Callable[[], Any] | None:
-        name, params, (axis, start, size) = eqn.primitive.name, eqn.params, self._window
+        name, params, (axis, _, size) = eqn.primitive.name, eqn.params, self._window
         cut = arrays.with_length(shape, axis, size)
         if rule := elementwise_rule(eqn, ShardedDim(axis)):
             needed = [x.part if is_cut else x.whole for x, is_cut in zip(operands, rule.operands)]
@@ -81,8 +80,9 @@ class Windows:
             dims, (x,) = params["broadcast_dimensions"], operands
             if axis not in dims or x.shape[dims.index(axis)] == 1:
                 return lambda: lax.broadcast_in_dim(x.whole(), cut, dims)
-        if name == "random_bits" and _counts_positions(eqn) and math.prod(shape[1:]) < 2**32:
-            return lambda: _random_bits(operands[0].whole(), params, Window(axis, start, size))
+        has_short_rows = name == "random_bits" and math.prod(shape[1:]) < 2**32
+        if has_short_rows and jax_compat.hashes_positions(jaxprs.type_of(eqn.invars[0])):
+            return lambda: _random_bits(operands[0].whole(), params, self._window)
         return None
 
 
@@ -90,13 +90,6 @@ class _Lazy(NamedTuple):
     shape: arrays.Shape
     whole: Callable[[], Any]
     part: Callable[[], Any]
-
-
-def _counts_positions(eqn: jex.JaxprEqn) -> bool:
-    """Whether each random number is a hash of the key and its position in the array."""
-    key = jaxprs.type_of(eqn.invars[0])
-    is_threefry = key.shape == () and key.dtype.name == "key<fry>"
-    return is_threefry and jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
 
 
 def _random_bits(key: jax.Array, params: dict[str, Any], window: Window) -> jax.Array:
@@ -112,10 +105,7 @@ def _random_bits(key: jax.Array, params: dict[str, Any], window: Window) -> jax.
     high, row_start = _wide_product(index(0), math.prod(shape[1:]))
     low = row_start + in_row
     high += (low < row_start).astype(jnp.uint32)
-    first, second = jex_random.threefry2x32_p.bind(*jax.random.key_data(key), high, low)
-    if width == 64:
-        return (first.astype(jnp.uint64) << 32) | second.astype(jnp.uint64)
-    return (first ^ second).astype(f"uint{width}")
+    return jax_compat.random_bits_at(key, high, low, width)
 
 
 def _wide_product(x: jax.Array, factor: int) -> tuple[jax.Array, jax.Array]:

@@ -1,7 +1,8 @@
-"""Lines up the traces of one step for several shapes: what they share, and where they meet.
+"""Lines up the traces of one step for several shapes: what they share, and where they synchronize.
 
-Equal expressions get the same Node in every trace. Each trace is cut at its meetings: the
-collectives and other points that all replicas must reach together.
+This is value numbering across traces: equal expressions get the same Expr in all of them. Each
+trace is cut at its sync points, the collectives and other equations that all replicas must reach
+together.
 """
 
 import collections
@@ -16,43 +17,51 @@ from jax.extend import core as jex
 from replicax import jaxprs
 from replicax.core import jax_compat
 from replicax.jaxprs.markers import Note, note_of
+from replicax.variables.storage import VariableStorage
 from replicax.variables.trace_state import storage_input_p
 
-_MEETING_NOTES = {Note.MIRRORED_WRITE, Note.MUST_BE_SAME, Note.GRADIENT, Note.LENGTHS}
+_SYNC_NOTES = {Note.MIRRORED_WRITE, Note.MUST_BE_SAME, Note.GRADIENT, Note.LENGTHS, Note.BARRIER}
 
+# For each trace, the types of some of its values.
+Types: TypeAlias = Sequence[Sequence[jax.core.ShapedArray]]
 # For each trace, the position of one of its values, or None: values that share one buffer.
 Pairing: TypeAlias = tuple[int | None, ...]
 
 
 @dataclasses.dataclass(eq=False)
-class Node:
-    """A value. One that is `constant` needs no computing."""
+class Expr:
+    """One value in the traces that compute it. One that is `constant` needs no computing."""
 
     aval: Any
     constant: Any = None
 
 
 @dataclasses.dataclass(eq=False)
-class Op:
+class LocalOp:
     """Work that needs no other replica, and the traces that contain it."""
 
-    eqn: Any
-    inputs: list[Node]
-    outputs: list[Node]
+    eqn: jex.JaxprEqn
+    inputs: list[Expr]
+    outputs: list[Expr]
     traces: set[int] = dataclasses.field(default_factory=set)
 
 
 @dataclasses.dataclass
-class Meeting:
+class SyncPoint:
     """One equation from each trace, to be run as one. `pairings` lines up their outputs."""
 
-    eqns: list[Any]
-    inputs: list[list[Node]]
-    outputs: list[list[Node]]
+    eqns: list[jex.JaxprEqn]
+    inputs: list[list[Expr]]
+    outputs: list[list[Expr]]
     pairings: list[Pairing]
 
 
-def pair_up(avals: Sequence[Sequence[Any]]) -> list[Pairing]:
+def is_barrier(eqn: jex.JaxprEqn) -> bool:
+    """Whether a sync point at `eqn` stands for the optimization barrier before a recomputation."""
+    return jaxprs.is_recomputation(eqn) or note_of(eqn) is Note.BARRIER
+
+
+def pair_up(avals: Types) -> list[Pairing]:
     """Matches the traces' values by position if they allow it, else by shape, else by rank."""
     kinds = [[(aval.dtype, aval.ndim) for aval in row] for row in avals]
     if all(row == kinds[0] for row in kinds):
@@ -73,9 +82,12 @@ def pair_up(avals: Sequence[Sequence[Any]]) -> list[Pairing]:
     return [tuple(slot) for _, slot in slots]
 
 
-def pair_by_identity(
-    rows: Sequence[Sequence[Hashable]], avals: Sequence[Sequence[Any]]
-) -> list[Pairing]:
+def shifted(pairings: Sequence[Pairing], offsets: Sequence[int]) -> list[Pairing]:
+    """The pairings for the same values, once each trace has `offsets[trace]` others before them."""
+    return [tuple(i if i is None else i + n for i, n in zip(p, offsets)) for p in pairings]
+
+
+def pair_by_identity(rows: Sequence[Sequence[Hashable]], avals: Types) -> list[Pairing]:
     """Matches the values that all traces know by one name, and then the others with `pair_up`.
 
     A value that is equal on all replicas would no longer look so if it shared another's buffer.
@@ -90,7 +102,7 @@ def pair_by_identity(
     return pairings
 
 
-def _from_the_end(avals: Sequence[Sequence[Any]]) -> list[list[int | None]]:
+def _from_the_end(avals: Types) -> list[list[int | None]]:
     """Names the last values that are alike in all traces. Written Variables come last."""
     count = 0
     for column in zip(*map(reversed, avals)):
@@ -100,16 +112,16 @@ def _from_the_end(avals: Sequence[Sequence[Any]]) -> list[list[int | None]]:
     return [[*[None] * (len(row) - count), *range(count)] for row in avals]
 
 
-def nodes_for(avals: Sequence[Sequence[Any]], pairings: Sequence[Pairing]) -> list[list[Node]]:
-    """New Nodes for paired values: one for all traces in which the shape is the same."""
-    nodes: list[list[Any]] = [[None] * len(row) for row in avals]
+def exprs_for(avals: Types, pairings: Sequence[Pairing]) -> list[list[Expr]]:
+    """New Exprs for paired values: one for all traces in which the shape is the same."""
+    exprs: list[list[Any]] = [[None] * len(row) for row in avals]
     for pairing in pairings:
-        by_shape: dict[Any, Node] = {}
+        by_shape: dict[Any, Expr] = {}
         for trace, i in enumerate(pairing):
             if i is not None:
                 aval = avals[trace][i]
-                nodes[trace][i] = by_shape.setdefault(aval.shape, Node(aval))
-    return nodes
+                exprs[trace][i] = by_shape.setdefault(aval.shape, Expr(aval))
+    return exprs
 
 
 def _constant_key(value: Any) -> Hashable:
@@ -124,7 +136,7 @@ def _constant_key(value: Any) -> Hashable:
     return array.dtype, array.shape, array.tobytes()
 
 
-def _params_key(eqn: Any) -> Hashable:
+def _params_key(eqn: jex.JaxprEqn) -> Hashable:
     # A call's other parameters are derivative rules, which are new objects in each trace.
     body = jaxprs.called_jaxpr(eqn)
     return _key(sorted(eqn.params.items()) if body is None else body)
@@ -149,22 +161,37 @@ def _key(value: Any) -> Hashable:
     return types, tuple(map(_constant_key, consts)), eqns, atoms(jaxpr.outvars)
 
 
+def _maps_alike(eqns: list[jex.JaxprEqn]) -> bool:
+    """Whether they are `shard_map`s that differ only in lengths which they do not split."""
+
+    def form(eqn: jex.JaxprEqn) -> object:
+        options = jax_compat.shard_map_options(eqn)
+        types = list(map(jaxprs.type_of, [*eqn.invars, *eqn.outvars]))
+        specs = [*options["in_specs"], *options["out_specs"]]
+        split = [[n for n, axis in zip(x.shape, spec) if axis] for x, spec in zip(types, specs)]
+        return options, split, [(x.dtype, x.ndim) for x in types]
+
+    return eqns[0].primitive.name == "shard_map" and all(form(e) == form(eqns[0]) for e in eqns)
+
+
 class Alignment:
-    """Each trace as `segments[i][trace]`, the Ops before `meetings[i]`, and its `outputs`."""
+    """Each trace as `segments[i][trace]`, its work before `sync_points[i]`, and its `outputs`."""
 
     def __init__(
         self,
-        traces: Sequence[Any],
-        inputs: Sequence[Sequence[Node]],
+        traces: Sequence[jax_compat.AnyJaxpr],
+        inputs: Sequence[Sequence[Expr]],
         axes: Sequence[str],
         labels: Sequence[str],
-        storage_inputs: Mapping[Any, list[Node]],
+        storage_inputs: Mapping[VariableStorage, list[Expr]],
+        at_shard_maps: bool = False,
     ) -> None:
         self._axes, self._labels, self._storage_inputs = axes, labels, storage_inputs
+        self._at_shard_maps = at_shard_maps  # Whether they are sync points even with no collective.
         self._table: dict[Hashable, Any] = {}
-        self.segments: list[list[list[Op]]] = []
-        self.meetings: list[Meeting] = []
-        self.outputs: list[list[Node]] = []
+        self.segments: list[list[list[LocalOp]]] = []
+        self.sync_points: list[SyncPoint] = []
+        self.outputs: list[list[Expr]] = []
         walks = [self._walk(t, jaxpr, inputs[t]) for t, jaxpr in enumerate(traces)]
         replies: Sequence[Any] = [None] * len(walks)
         while True:
@@ -172,10 +199,10 @@ class Alignment:
             arrivals = [self._advance(walk, reply) for walk, reply in zip(walks, replies)]
             if len(self.outputs) == len(walks):
                 return
-            self.meetings.append(self._meet(arrivals))
-            replies = self.meetings[-1].outputs
+            self.sync_points.append(self._synchronize(arrivals))
+            replies = self.sync_points[-1].outputs
 
-    def _advance(self, walk: Generator[Any, Any, list[Node]], reply: Any) -> tuple[Any, Any]:
+    def _advance(self, walk: Generator[Any, Any, list[Expr]], reply: Any) -> tuple[Any, Any]:
         try:
             return walk.send(reply)
         except StopIteration as end:
@@ -183,14 +210,14 @@ class Alignment:
             return None, []
 
     def _walk(
-        self, trace: int, closed: Any, inputs: Sequence[Node]
-    ) -> Generator[Any, Any, list[Node]]:
-        """Adds the trace's Ops to the segments. Yields at each meeting, and gets its outputs."""
+        self, trace: int, closed: jax_compat.AnyJaxpr, inputs: Sequence[Expr]
+    ) -> Generator[Any, Any, list[Expr]]:
+        """Adds the trace's work to the segments. Yields at a sync point, and gets its outputs."""
         jaxpr, consts = jax_compat.open_jaxpr(closed)
         env = {var: self._constant(var.aval, x) for var, x in zip(jaxpr.constvars, consts)}
         env.update(zip(jaxpr.invars, inputs))
 
-        def read(atom: Any) -> Node:
+        def read(atom: Any) -> Expr:
             is_literal = isinstance(atom, jex.Literal)
             return self._constant(atom.aval, atom.val) if is_literal else env[atom]
 
@@ -199,7 +226,7 @@ class Alignment:
             body = jaxprs.called_jaxpr(eqn)
             if eqn.primitive is storage_input_p:
                 outputs = self._storage_inputs[eqn.params["storage"]]
-            elif not jaxprs.is_plain_call(eqn) and not self._reasons_to_meet(eqn):
+            elif not jaxprs.is_plain_call(eqn) and not self._reasons_to_sync(eqn):
                 outputs = self._local(trace, eqn, operands)
             elif body is None:
                 outputs = yield eqn, operands
@@ -209,60 +236,63 @@ class Alignment:
             env.update(zip(eqn.outvars, outputs))
         return [read(atom) for atom in jaxpr.outvars]
 
-    def _reasons_to_meet(self, eqn: Any) -> list[Any]:
+    def _reasons_to_sync(self, eqn: jex.JaxprEqn) -> list[Any]:
         return [
             inner
             for inner in jaxprs.with_nested(eqn)
-            if note_of(inner) in _MEETING_NOTES
+            if note_of(inner) in _SYNC_NOTES
             or jaxprs.is_collective(inner, self._axes)
-            or jaxprs.is_shared_barrier(inner)
+            or (self._at_shard_maps and inner is eqn and eqn.primitive.name == "shard_map")
         ]
 
-    def _constant(self, aval: Any, value: Any) -> Node:
-        return self._table.setdefault((aval, _constant_key(value)), Node(aval, value))
+    def _constant(self, aval: Any, value: Any) -> Expr:
+        return self._table.setdefault((aval, _constant_key(value)), Expr(aval, value))
 
-    def _local(self, trace: int, eqn: Any, operands: list[Node]) -> list[Node]:
+    def _local(self, trace: int, eqn: jex.JaxprEqn, operands: list[Expr]) -> list[Expr]:
         key: Hashable = (eqn.primitive, _params_key(eqn), tuple(operands))
         if jax_compat.has_side_effects(eqn):
             key = object()
         if key not in self._table:
-            self._table[key] = Op(eqn, operands, [Node(var.aval) for var in eqn.outvars])
+            self._table[key] = LocalOp(eqn, operands, [Expr(var.aval) for var in eqn.outvars])
         op = self._table[key]
         if trace not in op.traces:
             op.traces.add(trace)
             self.segments[-1][trace].append(op)
         return op.outputs
 
-    def _guard(self, eqn: Any, operands: list[Node]) -> Generator[Any, Any, list[Node]]:
-        """Meets at the barrier before a recomputation. In a switch, shared values would differ."""
+    def _guard(self, eqn: jex.JaxprEqn, operands: list[Expr]) -> Generator[Any, Any, list[Expr]]:
+        """Makes the barrier before a recomputation a sync point.
+
+        Inside the switch over traces, values that all replicas share would seem to differ.
+        """
         if not jaxprs.is_recomputation(eqn):
             return operands
         indices = jaxprs.recomputed_operands(eqn)
         guarded = dict(zip(indices, (yield eqn, [operands[i] for i in indices])))
-        return [guarded.get(i, node) for i, node in enumerate(operands)]
+        return [guarded.get(i, expr) for i, expr in enumerate(operands)]
 
-    def _meet(self, arrivals: Sequence[tuple[Any, list[Node]]]) -> Meeting:
-        eqns, inputs = [eqn for eqn, _ in arrivals], [nodes for _, nodes in arrivals]
+    def _synchronize(self, arrivals: Sequence[tuple[Any, list[Expr]]]) -> SyncPoint:
+        eqns, inputs = [eqn for eqn, _ in arrivals], [exprs for _, exprs in arrivals]
         if len({eqn and (eqn.primitive, note_of(eqn)) for eqn in eqns}) > 1:
             self._refuse_different_paths(eqns)
         first = eqns[0]
-        avals = [[var.aval for var in eqn.outvars] for eqn in eqns]
+        avals = [list(map(jaxprs.type_of, eqn.outvars)) for eqn in eqns]
         if first.primitive.name == "scan":
             pairings = self._pair_scans(eqns, avals)
-        elif jaxprs.is_recomputation(first) or jaxprs.is_shared_barrier(first):
-            avals = [[node.aval for node in row] for row in inputs]
+        elif is_barrier(first):
+            avals = [[expr.aval for expr in row] for row in inputs]
             pairings = pair_by_identity(inputs, avals)
         elif first.primitive.name == "cond":
             pairings = pair_by_identity(_from_the_end(avals), avals)
         else:
-            if first.primitive.name != "while":
+            if first.primitive.name != "while" and not _maps_alike(eqns):
                 self._require_same_operation(eqns, inputs)
             pairings = pair_up(avals)
-        return Meeting(eqns, inputs, nodes_for(avals, pairings), pairings)
+        return SyncPoint(eqns, inputs, exprs_for(avals, pairings), pairings)
 
-    def _pair_scans(self, eqns: list[Any], avals: list[list[Any]]) -> list[Pairing]:
+    def _pair_scans(self, eqns: list[jex.JaxprEqn], avals: Types) -> list[Pairing]:
         if len(lengths := {eqn.params["length"] for eqn in eqns}) > 1:
-            inner = self._describe(self._reasons_to_meet(eqns[0])[0])
+            inner = self._describe(self._reasons_to_sync(eqns[0])[0])
             raise ValueError(
                 f"On this uneven batch, {inner} is inside a loop that runs {min(lengths)} times "
                 f"on some replicas and {max(lengths)} on others. Add up inside the loop and do "
@@ -270,12 +300,13 @@ class Alignment:
             )
         counts = [jax_compat.scan_counts(eqn)[1] for eqn in eqns]
         stacked = pair_up([row[count:] for row, count in zip(avals, counts)])
-        shifted = [tuple(i if i is None else i + n for i, n in zip(p, counts)) for p in stacked]
-        return pair_up([row[:count] for row, count in zip(avals, counts)]) + shifted
+        return pair_up([row[:count] for row, count in zip(avals, counts)]) + shifted(
+            stacked, counts
+        )
 
-    def _require_same_operation(self, eqns: list[Any], inputs: list[list[Node]]) -> None:
-        types = [[node.aval.str_short() for node in row] for row in inputs]
-        shapes = {tuple((node.aval.shape, node.aval.dtype) for node in row) for row in inputs}
+    def _require_same_operation(self, eqns: list[jex.JaxprEqn], inputs: list[list[Expr]]) -> None:
+        types = [[expr.aval.str_short() for expr in row] for row in inputs]
+        shapes = {tuple((expr.aval.shape, expr.aval.dtype) for expr in row) for row in inputs}
         if len(shapes) > 1:
             found = "; ".join(
                 f"{who} has {', '.join(row)}" for who, row in zip(self._labels, types)
@@ -288,8 +319,8 @@ class Alignment:
         if len({_params_key(eqn) for eqn in eqns}) > 1:
             self._refuse_different_paths(eqns)
 
-    def _refuse_different_paths(self, eqns: list[Any]) -> NoReturn:
-        reached = [eqn and self._reasons_to_meet(eqn)[0] for eqn in eqns]
+    def _refuse_different_paths(self, eqns: list[jex.JaxprEqn]) -> NoReturn:
+        reached = [eqn and self._reasons_to_sync(eqn)[0] for eqn in eqns]
         found = "; ".join(
             f"{who} reaches {self._describe(eqn)}" for who, eqn in zip(self._labels, reached)
         )
@@ -300,7 +331,7 @@ class Alignment:
         )
 
     @staticmethod
-    def _describe(eqn: Any) -> str:
+    def _describe(eqn: jex.JaxprEqn | None) -> str:
         if eqn is None:
             return "the end"
         what = {

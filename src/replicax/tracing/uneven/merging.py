@@ -1,13 +1,13 @@
 """Runs the traces of one step for several shapes as one program.
 
-What all traces share runs as it is. Between two meetings, the rest runs under a `lax.switch` on
-the replica's trace, with values padded to a common shape on their way out.
+What all traces share runs as it is. Between two sync points, the rest runs under a `lax.switch`
+on the replica's trace, with values padded to a common shape on their way out.
 """
 
-import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -16,103 +16,109 @@ from replicax.core import arrays, jax_compat
 from replicax.jaxprs.markers import note_of
 from replicax.tracing.uneven.align_traces import (
     Alignment,
-    Meeting,
-    Node,
-    Op,
+    Expr,
+    LocalOp,
     Pairing,
-    nodes_for,
+    SyncPoint,
+    Types,
+    exprs_for,
+    is_barrier,
     pair_up,
+    shifted,
 )
 
-# One Node from each trace, or None, that end up in the same array.
-Slot: TypeAlias = tuple[Node | None, ...]
+# One Expr from each trace, or None, that end up in the same array.
+Slot: TypeAlias = tuple[Expr | None, ...]
 
 
-@dataclasses.dataclass(frozen=True)
-class Branching:
+class Branching(NamedTuple):
     """Which trace this replica follows, and how to name each trace in errors."""
 
-    index: Any
+    trace: jax.Array
     labels: Sequence[str]
     axes: Sequence[str]
 
 
-def slots_of(nodes: Sequence[Sequence[Node]], pairings: Sequence[Pairing]) -> list[Slot]:
-    return [tuple(None if i is None else row[i] for row, i in zip(nodes, p)) for p in pairings]
+def slots_of(exprs: Sequence[Sequence[Expr]], pairings: Sequence[Pairing]) -> list[Slot]:
+    return [tuple(None if i is None else row[i] for row, i in zip(exprs, p)) for p in pairings]
 
 
-def _avals(nodes: Sequence[Sequence[Node]]) -> list[list[Any]]:
-    return [[node.aval for node in row] for row in nodes]
+def _avals(exprs: Sequence[Sequence[Expr]]) -> Types:
+    return [[expr.aval for expr in row] for row in exprs]
 
 
 def _slot_type(slot: Slot) -> tuple[arrays.Shape, Any]:
-    avals = [node.aval for node in slot if node]
+    avals = [expr.aval for expr in slot if expr]
     return arrays.bounding_shape([aval.shape for aval in avals]), avals[0].dtype
 
 
 class Merger:
     """Emits merged traces into the enclosing JAX trace."""
 
-    def __init__(self, branching: Branching, known: Sequence[Mapping[Node, Any]] = ()) -> None:
+    def __init__(self, branching: Branching, known: Sequence[Mapping[Expr, Any]] = ()) -> None:
         self._branching = branching
         self._traces = range(len(branching.labels))
-        # For each trace, the array that holds each computed Node, perhaps with padding.
+        # For each trace, the array that holds each computed Expr, perhaps with padding.
         self._values = [dict(known[t]) if known else {} for t in self._traces]
-        self._pending: list[list[Op]] = [[] for _ in self._traces]
-        self._last_use: list[dict[Node, int]] = [{} for _ in self._traces]
+        self._pending: list[list[LocalOp]] = [[] for _ in self._traces]
+        self._last_use: list[dict[Expr, int]] = [{} for _ in self._traces]
         self._position = 0
 
-    def inputs(self, avals: Sequence[Sequence[Any]], values: Sequence[Any]) -> list[list[Node]]:
-        """Nodes for padded arrays, of which each trace sees its own shape."""
+    def inputs(self, avals: Types, values: Sequence[Any]) -> list[list[Expr]]:
+        """Exprs for padded arrays, of which each trace sees its own shape."""
         pairings = pair_up(avals)
-        nodes = nodes_for(avals, pairings)
-        self._hold(slots_of(nodes, pairings), values)
-        return nodes
+        exprs = exprs_for(avals, pairings)
+        self._hold(slots_of(exprs, pairings), values)
+        return exprs
 
     def run(
         self,
-        traces: Sequence[Any],
-        inputs: Sequence[Sequence[Node]],
-        storage_inputs: Mapping[Any, list[Node]] | None = None,
-    ) -> list[list[Node]]:
-        """Emits all up to the last meeting and gives the outputs' Nodes, for `collect`."""
-        branching = self._branching
-        plan = Alignment(traces, inputs, branching.axes, branching.labels, storage_inputs or {})
+        traces: Sequence[jax_compat.AnyJaxpr],
+        inputs: Sequence[Sequence[Expr]],
+        storage_inputs: Mapping[Any, list[Expr]] | None = None,
+    ) -> list[list[Expr]]:
+        """Emits all up to the last sync point and gives the outputs' Exprs, for `collect`."""
+        given = traces, inputs, self._branching.axes, self._branching.labels, storage_inputs or {}
+        try:
+            # Merged, a `shard_map` keeps mirrored values apart from rows and has no empty operand.
+            plan = Alignment(*given, at_shard_maps=True)
+        except ValueError:  # Those that do not line up can still run inside the switch.
+            plan = Alignment(*given)
         self._note_last_uses(plan)
         for i, segment in enumerate(plan.segments):
             for trace, ops in enumerate(segment):
                 for op in ops:
                     self._schedule(trace, op)
             self._position = 2 * i + 1
-            if i < len(plan.meetings):
-                self._meet(plan.meetings[i])
+            if i < len(plan.sync_points):
+                self._synchronize(plan.sync_points[i])
         return plan.outputs
 
     def _note_last_uses(self, plan: Alignment) -> None:
-        """Segment i is at position 2i, and the meeting or outputs after it at 2i + 1."""
-        after = [meeting.inputs for meeting in plan.meetings] + [plan.outputs]
+        """Segment i is at position 2i, and the sync point or outputs after it at 2i + 1."""
+        after = [point.inputs for point in plan.sync_points] + [plan.outputs]
         for i, segment in enumerate(plan.segments):
             for trace, last_use in enumerate(self._last_use):
-                last_use.update((node, 2 * i) for op in segment[trace] for node in op.inputs)
-                last_use.update((node, 2 * i + 1) for node in after[i][trace])
+                last_use.update((expr, 2 * i) for op in segment[trace] for expr in op.inputs)
+                last_use.update((expr, 2 * i + 1) for expr in after[i][trace])
 
-    def _schedule(self, trace: int, op: Op) -> None:
+    def _schedule(self, trace: int, op: LocalOp) -> None:
         if len(op.traces) < len(self._traces):
             self._pending[trace].append(op)
-        elif not all(node in self._values[trace] for node in op.outputs):
+        elif not all(expr in self._values[trace] for expr in op.outputs):
             results = _compute(op, self._values[trace])
             for values in self._values:
                 values.update(results)
 
     def _hold(self, slots: Sequence[Slot], results: Sequence[Any]) -> None:
         for slot, result in zip(slots, results, strict=True):
-            for values, node in zip(self._values, slot):
-                if node and node.constant is None:
-                    values.setdefault(node, result)
+            for values, expr in zip(self._values, slot):
+                if expr and expr.constant is None:
+                    values.setdefault(expr, result)
 
     def _ready(self, slot: Slot) -> Any:
-        """The array that already holds the slot's Node for every trace, if there is one."""
-        held = [values.get(node, node.constant) for values, node in zip(self._values, slot) if node]
+        """The array that already holds the slot's Expr for every trace, if there is one."""
+        held = [values.get(expr, expr.constant) for values, expr in zip(self._values, slot) if expr]
         if held[0] is None or any(x is not held[0] for x in held):
             return None
         return arrays.crop_to(held[0], _slot_type(slot)[0])
@@ -130,8 +136,8 @@ class Merger:
         live = []
         for trace, ops in enumerate(self._pending):
             covered, last_use = {slot[trace] for slot in wanted}, self._last_use[trace]
-            made = (node for op in ops for node in op.outputs if node not in covered)
-            live.append([node for node in made if last_use.get(node, -1) >= self._position])
+            made = (expr for op in ops for expr in op.outputs if expr not in covered)
+            live.append([expr for expr in made if last_use.get(expr, -1) >= self._position])
         slots = wanted + slots_of(live, pair_up(_avals(live)))
         types = [_slot_type(slot) for slot in slots]
 
@@ -140,91 +146,64 @@ class Merger:
             for op in self._pending[trace]:
                 values.update(_compute(op, values))
             return [
-                arrays.pad_to(_value(node, values), shape) if node else jnp.zeros(shape, dtype)
-                for node, (shape, dtype) in zip((slot[trace] for slot in slots), types)
+                arrays.pad_to(_value(expr, values), shape) if expr else jnp.zeros(shape, dtype)
+                for expr, (shape, dtype) in zip((slot[trace] for slot in slots), types)
             ]
 
-        results = lax.switch(self._branching.index, [lambda t=t: branch(t) for t in self._traces])
+        results = lax.switch(self._branching.trace, [lambda t=t: branch(t) for t in self._traces])
         self._pending = [[] for _ in self._traces]
         self._hold(slots, results)
         return results[: len(wanted)]
 
-    def _meet(self, meeting: Meeting) -> None:
-        eqn = meeting.eqns[0]
-        if eqn.primitive.name in ("cond", "scan", "while"):
-            results = getattr(self, f"_{eqn.primitive.name}")(meeting)
-        elif jaxprs.is_recomputation(eqn) or jaxprs.is_shared_barrier(eqn):
-            operands = self.collect(slots_of(meeting.inputs, meeting.pairings))
-            results = jaxprs.behind_barrier(operands)
+    def _synchronize(self, point: SyncPoint) -> None:
+        eqn = point.eqns[0]
+        if is_barrier(eqn):
+            operands = self.collect(slots_of(point.inputs, point.pairings))
+            results = lax.optimization_barrier(operands)
+        elif all(opened := list(map(jaxprs.open_equation, point.eqns, point.inputs))):
+            results = self._rebuild([each for each in opened if each], point.pairings)
         else:
             # Finishing before each collective keeps, say, only one gathered layer alive.
-            operands = self.collect(list(zip(*meeting.inputs)), finish=note_of(eqn) is None)
+            operands = self.collect(list(zip(*point.inputs)), finish=note_of(eqn) is None)
             with jax_compat.equation_context(eqn):
                 results = jaxprs.bind(eqn, operands)
-        self._hold(slots_of(meeting.outputs, meeting.pairings), results)
+        self._hold(slots_of(point.outputs, point.pairings), results)
 
-    def _nested(self) -> "Merger":
-        return Merger(self._branching, self._values)
+    def _rebuild(self, opened: list[jaxprs.Opened[Expr]], pairings: list[Pairing]) -> list[Any]:
+        """Emits the traces' control flow or `shard_map` once, with their bodies merged."""
+        passed, scanned = [each.passed for each in opened], [each.scanned for each in opened]
+        on_passed, on_scanned = pair_up(_avals(passed)), pair_up(_avals(scanned))
+        selector = list(zip(*(each.selector for each in opened)))
+        slots = slots_of(passed, on_passed) + slots_of(scanned, on_scanned)
+        operands, count, first = self.collect(slots + selector), len(on_passed), opened[0]
+        # A `shard_map` changes the types of what it is given, so the index must be an operand.
+        index = [self._branching.trace] if first.eqn.primitive.name == "shard_map" else []
 
-    def _paired(self, nodes: Sequence[Sequence[Node]]) -> list[Slot]:
-        return slots_of(nodes, pair_up(_avals(nodes)))
+        def run(i: int, args: list[Any]) -> list[Any]:
+            branching = self._branching._replace(trace=args.pop()) if index else self._branching
+            bodies, inner = [each.bodies[i] for each in opened], Merger(branching, self._values)
+            # In a body, scanned and mapped arrays have other shapes than they have outside.
+            types = [map(jaxprs.type_of, jax_compat.open_jaxpr(body)[0].invars) for body in bodies]
+            rest = [list(row)[len(each.fixed[i]) :] for row, each in zip(types, opened)]
+            order = on_passed + shifted(on_scanned, list(map(len, passed)))
+            exprs = exprs_for(rest, order)
+            inner._hold(slots_of(exprs, order), args)
+            outputs = inner.run(bodies, [each.fixed[i] + row for each, row in zip(opened, exprs)])
+            wanted = [(0,) * len(opened)] if first.is_condition(i) else pairings
+            return inner.collect(slots_of(outputs, wanted))
 
-    def _cond(self, meeting: Meeting) -> list[Any]:
-        (index,) = self.collect([tuple(row[0] for row in meeting.inputs)])
-
-        def branch(traces: Sequence[Any]) -> list[Any]:
-            inner = self._nested()
-            outputs = inner.run(traces, [row[1:] for row in meeting.inputs])
-            return inner.collect(slots_of(outputs, meeting.pairings))
-
-        branches = zip(*(eqn.params["branches"] for eqn in meeting.eqns), strict=True)
-        return lax.switch(index, [lambda traces=traces: branch(traces) for traces in branches])
-
-    def _scan(self, meeting: Meeting) -> list[Any]:
-        consts, first, xs = zip(*map(jaxprs.split_scan, meeting.eqns, meeting.inputs))
-        carry_slots = self._paired(first)
-        count = len(carry_slots)
-        operands = self.collect(carry_slots + self._paired(xs))
-        traces = [eqn.params["jaxpr"] for eqn in meeting.eqns]
-        x_pairings = pair_up(_avals(xs))
-        x_avals = [jaxprs.split_scan(e, t.in_avals)[2] for e, t in zip(meeting.eqns, traces)]
-
-        def body(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
-            inner = self._nested()
-            x_nodes = nodes_for(x_avals, x_pairings)
-            inner._hold(slots_of(x_nodes, x_pairings), x)
-            parts = zip(consts, inner.inputs(_avals(first), carry), x_nodes)
-            outputs = inner.run(traces, [a + b + c for a, b, c in parts])
-            results = inner.collect(slots_of(outputs, meeting.pairings))
-            return results[:count], results[count:]
-
-        last, ys = jaxprs.scan_like(meeting.eqns[0], body, operands[:count], operands[count:])
-        return last + ys
-
-    def _while(self, meeting: Meeting) -> list[Any]:
-        for_cond, for_body, first = zip(*map(jaxprs.split_while, meeting.eqns, meeting.inputs))
-
-        def run(name: str, consts: Any, carry: list[Any], pairings: list[Pairing]) -> list[Any]:
-            inner = self._nested()
-            inputs = [a + b for a, b in zip(consts, inner.inputs(_avals(first), carry))]
-            outputs = inner.run([eqn.params[name] for eqn in meeting.eqns], inputs)
-            return inner.collect(slots_of(outputs, pairings))
-
-        return lax.while_loop(
-            lambda carry: run("cond_jaxpr", for_cond, carry, [(0,) * len(first)])[0],
-            lambda carry: run("body_jaxpr", for_body, carry, meeting.pairings),
-            self.collect(slots_of(first, meeting.pairings)),
-        )
+        parts = operands[:count] + index, operands[count : len(slots)], operands[len(slots) :]
+        return jaxprs.Opened(first.eqn, first.bodies, [], *parts).rebuild(run)
 
 
-def _value(node: Node, values: Mapping[Node, Any]) -> Any:
-    if node.constant is not None:
-        return node.constant
-    value = values[node]
-    return arrays.crop_to(value, node.aval.shape) if getattr(node.aval, "shape", ()) else value
+def _value(expr: Expr, values: Mapping[Expr, Any]) -> Any:
+    if expr.constant is not None:
+        return expr.constant
+    value = values[expr]
+    return arrays.crop_to(value, expr.aval.shape) if getattr(expr.aval, "shape", ()) else value
 
 
-def _compute(op: Op, values: Mapping[Node, Any]) -> dict[Node, Any]:
+def _compute(op: LocalOp, values: Mapping[Expr, Any]) -> dict[Expr, Any]:
     with jax_compat.equation_context(op.eqn):
-        operands = [_value(node, values) for node in op.inputs]
+        operands = [_value(expr, values) for expr in op.inputs]
         return dict(zip(op.outputs, jaxprs.bind(op.eqn, operands)))

@@ -1,15 +1,17 @@
 """Traces a step once for each set of local shapes, and merges the traces."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import core as jex
 
 from replicax import jaxprs
-from replicax.core import arrays, jax_compat
+from replicax.core import arrays
 from replicax.core.arrays import Shape
 from replicax.core.mesh import ReplicaMesh
 from replicax.tracing.trace import Trace
@@ -43,16 +45,16 @@ class ShapeClasses:
 
 
 class _Attempt:
-    """One trace of one class, with what it told and was told about lengths on the replicas.
+    """One try at tracing a shape class, with the lengths that its gathers had and assumed.
 
     A gather's shape depends on the other classes' lengths, which only their traces reveal. So
-    unknown ones are guessed, and a class is traced again if it was told something wrong.
+    unknown ones are guessed, and a class is traced again if a guess turns out to be wrong.
     """
 
     def __init__(self, index: int, classes: ShapeClasses, attempts: Sequence[Any]) -> None:
         self._index, self._classes, self._attempts = index, classes, attempts
         self.lengths: list[int] = []
-        self._told: list[list[int]] = []
+        self._assumed: list[list[int]] = []
         self.outcome: Any = None
 
     def lengths_on_replicas(self, length: int) -> tuple[int, ...]:
@@ -60,8 +62,8 @@ class _Attempt:
         site, rows = len(self.lengths) - 1, self._classes.rows
         per_row, extra = divmod(length, rows[self._index] or 1)
         guesses = [length if extra else per_row * count for count in rows]
-        self._told.append(self._best_known(site, guesses))
-        return tuple(self._told[-1][index] for index in self._classes.of_replica)
+        self._assumed.append(self._best_known(site, guesses))
+        return tuple(self._assumed[-1][index] for index in self._classes.of_replica)
 
     def _best_known(self, site: int, guesses: Sequence[int]) -> list[int]:
         return [
@@ -69,14 +71,16 @@ class _Attempt:
             for other, guess in zip(self._attempts, guesses)
         ]
 
-    def was_told_right(self) -> bool:
-        return all(told == self._best_known(site, told) for site, told in enumerate(self._told))
+    def assumed_right(self) -> bool:
+        return all(
+            assumed == self._best_known(site, assumed) for site, assumed in enumerate(self._assumed)
+        )
 
 
 def _trace_each(record: Recorder, classes: ShapeClasses) -> list[Trace]:
     attempts: list[Any] = [None] * len(classes.avals)
     with EmptyReplicaAids().applied() if any(classes.is_empty) else contextlib.nullcontext():
-        while stale := [i for i, one in enumerate(attempts) if not (one and one.was_told_right())]:
+        while stale := [i for i, one in enumerate(attempts) if not (one and one.assumed_right())]:
             for index in stale:
                 attempt = attempts[index] = _Attempt(index, classes, attempts)
                 try:
@@ -125,10 +129,20 @@ def _require_same_results(traces: Sequence[Trace], labels: Sequence[str]) -> Non
 
 
 def uses_pmean(trace: Trace, replicas: ReplicaMesh) -> bool:
-    return any(
-        jaxprs.is_collective(eqn, replicas.axes) and jax_compat.was_made_by(eqn, "pmean")
-        for eqn in jaxprs.all_equations(trace.jaxpr)
-    )
+    """Whether it divides a `psum` by the number of its terms, which is all that `pmean` does."""
+    terms: dict[object, int] = {}
+    for eqn in jaxprs.all_equations(trace.jaxpr):
+        name, (x, y, *_) = eqn.primitive.name, [*eqn.invars, None, None]
+        count = terms.get(x) if isinstance(x, jex.Var) else None
+        if name == "psum" and jaxprs.is_collective(eqn, replicas.axes):
+            groups = eqn.params["axis_index_groups"]
+            sizes = [replicas.mesh.shape.get(axis, 1) for axis in jaxprs.named_axes(eqn)]
+            terms.update(dict.fromkeys(eqn.outvars, len(groups[0]) if groups else math.prod(sizes)))
+        elif count and name == "convert_element_type":
+            terms[eqn.outvars[0]] = count
+        elif count and name == "div" and isinstance(y, jex.Literal) and y.val == count:
+            return True
+    return False
 
 
 def trace_uneven(

@@ -10,7 +10,6 @@ from jax.extend import core as jex
 
 from replicax import jaxprs
 from replicax.collectives.group import Group
-from replicax.core import jax_compat
 from replicax.core.mesh import ReplicaMesh
 from replicax.strategies.replica_context import gather_rows
 from replicax.training.optimizer.partitioning import LocalShard
@@ -76,10 +75,12 @@ def works_on_rows(
     except (TypeError, ValueError):
         return False
     is_same = _outline(on_rows) == _outline(jax.make_jaxpr(update)(*whole))
-    return is_same and _taint(on_rows, held) is not None
+    mixing = _RowMixing()
+    mixing.run(on_rows, held, False)
+    return is_same and not mixing.found
 
 
-def _outline(jaxpr: Any) -> list[Any]:
+def _outline(jaxpr: jex.ClosedJaxpr) -> list[Any]:
     """The operations and their constants. A mean over rows shows as another constant."""
     return [
         (eqn.primitive, [str(x.val) for x in eqn.invars if isinstance(x, jex.Literal)])
@@ -87,24 +88,19 @@ def _outline(jaxpr: Any) -> list[Any]:
     ]
 
 
-def _taint(closed: Any, inputs: Sequence[bool]) -> list[bool] | None:
-    """Which outputs come from tainted inputs; None if their rows are mixed on the way."""
-    jaxpr = jax_compat.open_jaxpr(closed)[0]
-    tainted = {var for var, flag in zip(jaxpr.invars, inputs) if flag}
+class _RowMixing(jaxprs.Dataflow[bool]):
+    """Follows the values that come from a table, and finds any operation that may mix its rows."""
 
-    def flags(atoms: Sequence[Any]) -> list[bool]:
-        return [not isinstance(x, jex.Literal) and x in tainted for x in atoms]
+    found = False
 
-    for eqn in jaxpr.eqns:
-        operands = flags(eqn.invars)
-        if not any(operands):
-            continue
-        if eqn.primitive.name in jaxprs.ELEMENTWISE:
-            tainted.update(eqn.outvars)
-            continue
-        bodies = None if eqn.primitive.name in ("scan", "while") else jaxprs.bodies(eqn, operands)
-        for outputs in [None] if bodies is None else [_taint(*body) for body in bodies]:
-            if outputs is None:
-                return None
-            tainted.update(var for var, flag in zip(eqn.outvars, outputs) if flag)
-    return flags(jaxpr.outvars)
+    def join(self, facts: Sequence[bool]) -> bool:
+        return any(facts)
+
+    def transfer(self, eqn: jex.JaxprEqn, operands: list[bool], control: bool) -> list[bool]:
+        self.found |= any(operands) and eqn.primitive.name not in jaxprs.ELEMENTWISE
+        return [any(operands)] * len(eqn.outvars)
+
+    def enter(self, opened: jaxprs.Opened[bool], control: bool) -> list[bool]:
+        if opened.is_loop or opened.eqn.primitive.name == "shard_map":  # They cut arrays up.
+            return self.transfer(opened.eqn, opened.inputs(0) + opened.inputs(-1), control)
+        return super().enter(opened, control)

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 from jax.typing import DTypeLike
 
-from replicax import jaxprs
 from replicax.training.optimizer import gradients, sparse
 from replicax.training.optimizer.parameters import Parameters
 from replicax.training.optimizer.partitioning import LocalShard, run_on_shards, whole_type
@@ -83,7 +82,7 @@ def _wait_for_all(shards: Sequence[LocalShard]) -> None:
     one first. On CPU nothing is lost, since the same cores do both.
     """
     if len(shards) > 1:
-        for shard, array in zip(shards, jaxprs.behind_barrier([x.array for x in shards])):
+        for shard, array in zip(shards, jax.lax.optimization_barrier([x.array for x in shards])):
             shard.array = array
 
 
