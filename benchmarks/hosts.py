@@ -36,7 +36,7 @@ def samples_in_turns(timers, calls, rounds=ROUNDS):
     return samples
 
 
-def report(what, numerators, denominators, target):
+def report(what, numerators, denominators, target="none"):
     ratios = [a / b for a, b in zip(numerators, denominators)]
     low, middle, high = statistics.quantiles(ratios)
     times = [f"{1e3 * statistics.median(each):.3g} ms" for each in (numerators, denominators)]

@@ -1,19 +1,35 @@
 """Real multi-process jobs on 127.0.0.1 for the tests."""
 
 import concurrent.futures
+import contextlib
 import json
 import multiprocessing.connection
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
 import textwrap
 import traceback
+import unittest.mock
+
+import pytest
+from cluster_tools import wait_until
 
 import replicax as rx
 from replicax.cluster.address import free_addresses
+from replicax.cluster.tf_config import format_tf_config
 from replicax.core.pickling import pickle_code
+
+
+@pytest.fixture(autouse=True)
+def no_cluster_in_the_environment():
+    """Hides the cluster that the tests may be running on, and lets a test write `os.environ`."""
+    prefixes = ("TF_CONFIG", "SLURM_", "TPU_WORKER_", "CUDA_VISIBLE", "REPLICAX_")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
+    with unittest.mock.patch.dict(os.environ, kept, clear=True):
+        yield
 
 
 def _serve(address):
@@ -80,8 +96,37 @@ class Job:
             self._stop()
 
 
+# Imports JAX once, which is most of a short task's time, and forks a process for each request. A
+# task runs its script at the top level, so its errors and its exit are those of any script.
+_FORK_SERVER = """
+import json, os, pathlib, runpy, sys
+import replicax as rx
+rx.MultiWorkerMirroredStrategy
+for line in sys.stdin:
+    script, config, log = json.loads(line)
+    if os.fork():
+        continue
+    if pid := os.fork():  # This process only waits for the task, and records how it ended.
+        print(pid, flush=True)
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        pathlib.Path(f"{log}.status").write_text(f"{status}\\n")
+        os._exit(0)
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
+    os.environ["TF_CONFIG"] = config
+    runpy.run_path(script, run_name="__main__")
+    break
+"""
+
+
+def start_fork_server():
+    """The process that `Tasks` starts its tasks from. It ends with its `with` block."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "-u", "-c", _FORK_SERVER], **pipes)
+
+
 class Tasks:
-    """A script started by hand as each task of a cluster, with no launcher to end any of them."""
+    """A script started as each task of a cluster, with no launcher to end any of them."""
 
     PRELUDE = """
 import os, signal, sys, time
@@ -91,28 +136,33 @@ resolver = rx.TFConfigClusterResolver()
 index = resolver.task_id
 """
 
-    def __init__(self, folder, script, counts, tasks=None, **variables):
+    def __init__(self, fork_server, folder, script, counts, tasks=None):
         folder.mkdir(exist_ok=True)
         (path := folder / "task.py").write_text(self.PRELUDE + textwrap.dedent(script))
         addresses = iter(free_addresses(sum(counts.values())))
         self.cluster = {job: [next(addresses) for _ in range(n)] for job, n in counts.items()}
-        self.processes, self._logs = [], []
+        self.pids, self._logs = [], []
         for job, index in tasks or [(job, i) for job, n in counts.items() for i in range(n)]:
-            config = json.dumps({"cluster": self.cluster, "task": {"type": job, "index": index}})
-            env = {**os.environ, **variables, "TF_CONFIG": config, "PYTHONUNBUFFERED": "1"}
             self._logs.append(folder / f"{job} {index}.log")
-            with self._logs[-1].open("w") as log:
-                command = [sys.executable, str(path)]
-                self.processes.append(subprocess.Popen(command, env=env, stdout=log, stderr=log))
+            request = str(path), format_tf_config(self.cluster, job, index), str(self._logs[-1])
+            print(json.dumps(request), file=fork_server.stdin, flush=True)
+            self.pids.append(int(fork_server.stdout.readline()))
+
+    def _status(self, number):
+        """None while the task runs."""
+        file = self._logs[number].with_suffix(".log.status")
+        return int(text) if file.exists() and (text := file.read_text()) else None
 
     def result(self, number):
         """The exit status and the output of one task."""
-        return self.processes[number].wait(150), self._logs[number].read_text()
+        wait_until(lambda: self._status(number) is not None, 150)
+        return self._status(number), self._logs[number].read_text()
 
     def results(self):
-        return [self.result(number) for number in range(len(self.processes))]
+        return [self.result(number) for number in range(len(self.pids))]
 
     def close(self):
-        for process in self.processes:
-            process.kill()
-            process.wait()
+        for number, pid in enumerate(self.pids):
+            if self._status(number) is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)

@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from replicax.cli.main import main
+
 
 def demo(*args):
     command = [sys.executable, "-m", "replicax", "demo", *args]
@@ -11,6 +13,7 @@ def demo(*args):
 
 
 @pytest.mark.parametrize(("args", "replicas"), [((), 4), (("--devices", "7"), 7)])
+@pytest.mark.slow
 def test_the_demo_learns_from_every_row(args, replicas):
     result = demo(*args)
     assert result.returncode == 0, result.stderr
@@ -20,6 +23,7 @@ def test_the_demo_learns_from_every_row(args, replicas):
     assert float(re.fullmatch(r"test accuracy: (0\.\d{4})", last)[1]) >= 0.96
 
 
-def test_a_bad_device_count():
-    result = demo("--devices", "0")
-    assert result.returncode == 1 and "at least 1" in result.stderr
+@pytest.mark.slow
+def test_a_bad_device_count(capsys):
+    assert main(["demo", "--devices", "0"]) == 1
+    assert "at least 1" in capsys.readouterr().err

@@ -136,6 +136,7 @@ def test_timeouts_come_from_arguments_then_the_environment():
         Timeouts.choose(startup=0)
 
 
+@pytest.mark.slow
 def test_building_resolvers_starts_no_backend():
     program = """
 import replicax as rx

@@ -13,10 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 import psutil
 import pytest
+from cluster_tools import wait_until
 
 import replicax as rx
 from replicax.cli.main import main
 from replicax.cluster import hardware
+from replicax.launcher import supervisor
 from replicax.launcher.local_job import local_tasks
 
 PRELUDE = """
@@ -39,11 +41,11 @@ def script(tmp_path):
     return write
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+@pytest.fixture
+def short_waits(monkeypatch):
+    """For tasks that never end by themselves, which the supervisor would give 5 s in all."""
+    monkeypatch.setattr(supervisor, "_SECONDS_TO_EXPLAIN", 0.1)
+    monkeypatch.setattr(supervisor, "_SECONDS_TO_TERMINATE", 0.1)
 
 
 def all_ended(folder):
@@ -56,6 +58,7 @@ def all_ended(folder):
     return all(ended(int(file.read_text())) for file in folder.glob("*.pid"))
 
 
+@pytest.mark.slow
 def test_arguments_environment_and_output(script, capsys):
     typed = ["--", "a b", "$HOME", "; echo x", "*", "", "--workers", "-m", "-h", "é'\""]
     path = script("""
@@ -72,6 +75,8 @@ sys.stderr.buffer.write(b"bad byte \\xff, no newline")
         assert f"[worker {index}] bad byte \\xff, no newline\n" in err
 
 
+@pytest.mark.usefixtures("short_waits")
+@pytest.mark.slow
 def test_the_first_failure_is_the_status_and_nothing_is_left(script, tmp_path, capsys):
     path = script("""
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -84,10 +89,11 @@ sys.exit(7)
     assert main(["launch", "--workers", "2", path]) == 7
     assert "worker 1 exited with code 7" in capsys.readouterr().err
     assert len(list(tmp_path.glob("*.pid"))) == 4
-    eventually(lambda: all_ended(tmp_path))
+    wait_until(lambda: all_ended(tmp_path))
 
 
 @pytest.mark.parametrize(("restarts", "status"), [(1, 128 + signal.SIGKILL), (2, 0)])
+@pytest.mark.slow
 def test_restarts_are_counted(script, capsys, restarts, status):
     path = script(
         'if index and os.environ["REPLICAX_RESTART_COUNT"] < "2": os.kill(os.getpid(), 9)'
@@ -97,12 +103,13 @@ def test_restarts_are_counted(script, capsys, restarts, status):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_signal_to_the_launcher_ends_the_job_for_good(script, tmp_path, number):
     if number == signal.SIGKILL and sys.platform != "linux":
         pytest.skip("Only Linux ends children with their parent.")
     path = script("""
 def save(*_):
-    time.sleep(index)
+    time.sleep(0.3 * index)
     print("saved")
     sys.exit(5)
 signal.signal(signal.SIGTERM, save)
@@ -111,12 +118,24 @@ time.sleep(600)
 """)
     command = [sys.executable, "-m", "replicax", "launch", "--workers=2", "--max-restarts=3", path]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as launcher:
-        eventually(lambda: len(list(tmp_path.glob("*.pid"))) == 2)
+        wait_until(lambda: len(list(tmp_path.glob("*.pid"))) == 2)
         launcher.send_signal(number)
         output = launcher.communicate(timeout=60)[0]
-    eventually(lambda: all_ended(tmp_path))
+    wait_until(lambda: all_ended(tmp_path))
     if number == signal.SIGTERM:
         assert (launcher.returncode, output.count("saved")) == (5, 2)
+
+
+@pytest.mark.slow
+def test_progress_bars_and_split_characters_are_relayed_line_by_line(script, capsys):
+    path = script("""
+for data in (b"10%\\r20%\\r", b"\\ncaf\\xc3", b"\\xa9\\n\\n"):
+    os.write(1, data)
+    time.sleep(0.05)
+""")
+    assert main(["launch", "--workers", "1", path]) == 0
+    lines = ["10%\r", "20%\r\n", "café\n", "\n"]
+    assert capsys.readouterr().out == "".join(f"[worker 0] {line}" for line in lines)
 
 
 def test_workers_share_the_gpus(monkeypatch):
@@ -143,6 +162,7 @@ def test_bad_command_lines(args, shown, capsys):
     assert shown in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_launch_returns_each_workers_result():
     offset = jnp.arange(2)
 
@@ -152,6 +172,7 @@ def test_launch_returns_each_workers_result():
         x: jax.Array
 
     def work():
+        assert jax.config.jax_numpy_rank_promotion == "raise"  # Set in code, by conftest.py.
         task = rx.TFConfigClusterResolver().task_id
         return jax.tree.map(lambda x: x + task, State(offset)), jax.local_device_count()
 
@@ -162,6 +183,8 @@ def test_launch_returns_each_workers_result():
     assert (first.tolist(), second.tolist(), devices) == ([0, 1], [1, 2], 3)
 
 
+@pytest.mark.usefixtures("short_waits")
+@pytest.mark.slow
 def test_launch_raises_the_first_failure():
     def work():
         if rx.TFConfigClusterResolver().task_id == 1:

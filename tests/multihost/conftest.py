@@ -1,5 +1,5 @@
 import pytest
-from host_jobs import Job, Tasks
+from host_jobs import Job, Tasks, start_fork_server
 
 
 @pytest.fixture(scope="session")
@@ -21,12 +21,18 @@ def hosts(request):
     return request.getfixturevalue(request.param)
 
 
+@pytest.fixture(scope="session")
+def fork_server():
+    with start_fork_server() as server:
+        yield server
+
+
 @pytest.fixture
-def start_tasks(tmp_path):
+def start_tasks(fork_server, tmp_path):
     started = []
 
     def start(*args, **kwargs):
-        started.append(Tasks(tmp_path / str(len(started)), *args, **kwargs))
+        started.append(Tasks(fork_server, tmp_path / str(len(started)), *args, **kwargs))
         return started[-1]
 
     yield start

@@ -10,6 +10,8 @@ import pytest
 
 import replicax as rx
 
+pytestmark = pytest.mark.slow
+
 
 def reduce_other_keys(strategy, host):
     x = strategy.run(lambda: 1.0)

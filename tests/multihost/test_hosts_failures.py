@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 TWO = {"worker": 2}
 LOOP = """
 strategy = rx.MultiWorkerMirroredStrategy(stuck_timeout={stuck})
@@ -30,8 +32,8 @@ def run_loop(start_tasks, fault, culprit=1):
 @pytest.mark.parametrize("culprit", [0, 1])
 def test_a_killed_host_is_named(start_tasks, culprit):
     outputs = run_loop(start_tasks, "os.kill(os.getpid(), signal.SIGKILL)", culprit)
-    # When the chief dies, JAX may end the others before they can name it.
-    assert re.search(f"worker {culprit} died|another task died", outputs[1 - culprit])
+    assert f"worker {culprit} died" in outputs[1 - culprit]
+    assert f"worker {1 - culprit} died" not in outputs[1 - culprit]
 
 
 def test_one_hosts_error_reaches_the_other(start_tasks):
@@ -59,7 +61,7 @@ def test_only_the_chief_reads_after_the_others_have_finished(start_tasks):
 
 
 ENDLESS_STEP = """
-strategy = rx.MultiWorkerMirroredStrategy(stuck_timeout=6)
+strategy = rx.MultiWorkerMirroredStrategy(stuck_timeout=3)
 def fetch():
     time.sleep(600 * index)
     return np.float32(1)
@@ -69,9 +71,9 @@ def step():
 strategy.run(step).block_until_ready()
 """
 SLOW_TO_COMPILE = """
-strategy = rx.MultiWorkerMirroredStrategy(stuck_timeout=6)
+strategy = rx.MultiWorkerMirroredStrategy(stuck_timeout=3)
 def step():
-    time.sleep(8 * index)
+    time.sleep(5 * index)
     return rx.get_replica_context().all_reduce("sum", 1)
 print("sum", int(strategy.local_results(strategy.run(step))[0]))
 """
@@ -79,7 +81,7 @@ print("sum", int(strategy.local_results(strategy.run(step))[0]))
 
 def test_stuck_hosts_end_the_job_and_one_that_compiles_does_not(start_tasks):
     # These jobs mostly sleep, so they run side by side.
-    stuck_loop = LOOP.format(fault="time.sleep(600)", culprit=1, stuck=6)
+    stuck_loop = LOOP.format(fault="time.sleep(600)", culprit=1, stuck=3)
     jobs = [start_tasks(script, TWO) for script in (stuck_loop, ENDLESS_STEP, SLOW_TO_COMPILE)]
     stuck, endless, compiling = (job.results() for job in jobs)
     for status, output in stuck:

@@ -9,9 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import replicax as rx
 from replicax.cli.main import main
+
+pytestmark = pytest.mark.slow
 
 STEPS = 24
 

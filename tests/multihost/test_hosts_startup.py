@@ -2,10 +2,7 @@
 
 import json
 import logging
-import os
 import socket
-import subprocess
-import sys
 
 import jax
 import pytest
@@ -15,6 +12,7 @@ from replicax.cli.main import main
 from replicax.cluster.address import free_addresses
 
 
+@pytest.mark.slow
 def test_a_master_two_workers_and_an_evaluator(start_tasks):
     script = """
     from replicax.cli.main import main
@@ -34,6 +32,7 @@ def test_a_master_two_workers_and_an_evaluator(start_tasks):
 
 
 @pytest.mark.parametrize("started_by", ["slurm", "jax"])
+@pytest.mark.slow
 def test_a_job_without_tf_config(start_tasks, started_by):
     script = f"""
     chief = resolver.cluster_spec().task_address("worker", 0)
@@ -62,6 +61,20 @@ def test_a_job_without_tf_config(start_tasks, started_by):
         assert "MultiWorkerMirroredStrategy(2 replicas on CPU)" in output
 
 
+@pytest.mark.slow
+def test_hosts_with_different_device_counts_start_from_the_chiefs_bits(start_tasks):
+    script = """
+    rx.set_cpu_device_count(2 - index)
+    strategy = rx.MultiWorkerMirroredStrategy()
+    chiefs = -np.arange(5_000_000, dtype=np.float32)  # Starts with -0.0, and takes two messages.
+    with strategy.scope():
+        table = rx.Variable(chiefs + 1 if index else chiefs)
+    print(strategy.num_replicas_in_sync, table.numpy().tobytes() == chiefs.tobytes())
+    """
+    for status, output in start_tasks(script, {"worker": 2}).results():
+        assert (status, output.splitlines()[-1]) == (0, "3 True"), output
+
+
 def two_free_ports():
     """The first of two in a row."""
     while True:
@@ -73,6 +86,7 @@ def two_free_ports():
         return port
 
 
+@pytest.mark.slow
 def test_a_port_in_use_raises_at_once(start_tasks):
     script = """
     import socket
@@ -103,11 +117,15 @@ def test_with_no_cluster_it_spans_this_host(monkeypatch, caplog):
         assert len(rx.Variable([1, 2, 3]).shards) == 2
 
 
-def test_doctor_on_one_device():
-    env = {**os.environ, "JAX_NUM_CPU_DEVICES": "1"}
-    output = subprocess.check_output(
-        [sys.executable, "-m", "replicax", "doctor"], env=env, text=True
-    )
+@pytest.mark.slow
+def test_doctor_on_one_device(start_tasks):
+    script = """
+    del os.environ["TF_CONFIG"]
+    from replicax.cli.main import main
+    sys.exit(main(["doctor"]))
+    """
+    status, output = start_tasks(script, {"worker": 1}).result(0)
+    assert status == 0, output
     assert "OneDeviceStrategy" in output
     assert "all-reduce: ok" in output
 

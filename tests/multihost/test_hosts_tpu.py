@@ -7,6 +7,8 @@ import pytest
 
 import replicax as rx
 
+pytestmark = pytest.mark.slow
+
 
 def chips_in_replica_order():
     """Runs in a process of its own, since it loads libtpu."""

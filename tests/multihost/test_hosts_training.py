@@ -12,6 +12,8 @@ import pytest
 
 import replicax as rx
 
+pytestmark = pytest.mark.slow
+
 RANDOM = np.random.default_rng(0)
 START = {"w": RANDOM.normal(size=(7, 5)).astype("float32"), "b": np.zeros((1, 5), "float32")}
 ROWS = RANDOM.normal(size=(26, 7)).astype("float32")

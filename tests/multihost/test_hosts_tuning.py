@@ -10,6 +10,8 @@ import pytest
 
 import replicax as rx
 
+pytestmark = pytest.mark.slow
+
 
 def test_one_host_alone_can_read_a_packed_variable(hosts):
     def work(strategy):

@@ -10,6 +10,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import replicax as rx
 
+pytestmark = pytest.mark.slow
+
 
 def replica_ids(strategy):
     return strategy.distribute_values_from_function(lambda c: c.replica_id_in_sync_group)

@@ -42,6 +42,7 @@ def test_hosts_start_in_any_order_and_a_health_probe_does_no_harm(members, repor
         channels[index].close()
 
 
+@pytest.mark.slow
 def test_everyone_learns_who_is_missing_or_wrong(members, report):
     with listen(members.addresses[0]) as listener:
         twins = [report(1), report(1)]
