@@ -24,6 +24,7 @@ def test_one_host_alone_can_read_a_packed_variable(hosts):
         read = []
         for _ in range(2):
             strategy.run(step)
+            assert len(v._storage.buffers) == 1  # All nine arrays are in one pack.
             if jax.process_index() == 0:
                 read.append([float(x[-1, -1]) for x in v.numpy()])
         return [*read, [float(x[0, 0]) for x in v.value]]

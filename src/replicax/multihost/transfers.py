@@ -32,8 +32,8 @@ def send_bits(value: Any | None, like: Any, add: Callable[[np.ndarray], np.ndarr
         return jax.random.wrap_key_data(data, dtype=like.dtype)
     size = -(-like.size * like.dtype.itemsize // _WORD.itemsize)
     words = np.zeros(size, _WORD) if value is None else _to_words(np.asarray(value))
-    data = (add(words) if size else words).view(np.uint8)
-    return data[: like.size * like.dtype.itemsize].view(like.dtype).reshape(like.shape)
+    received = (add(words) if size else words).view(np.uint8)
+    return received[: like.size * like.dtype.itemsize].view(like.dtype).reshape(like.shape)
 
 
 def one_device_each() -> list[Device]:
