@@ -1,4 +1,4 @@
-"""The arrays of one checkpoint: an Orbax pytree, which hosts fill and read block by block.
+"""The arrays of one checkpoint: an Orbax pytree, which hosts fill and read region by region.
 
 Orbax's own array handler takes only evenly sharded `jax.Array`s. Ours may be padded, or lie on
 parameter servers, so Orbax writes the tree, and TensorStore, its storage layer, the arrays.
@@ -16,8 +16,8 @@ from etils import epath
 
 from replicax.checkpoints import orbax_compat
 from replicax.checkpoints.items import ArrayPath, array_name
-from replicax.variables.snapshots import block_lengths
-from replicax.variables.storage import Block, SavedArray
+from replicax.variables.snapshots import region_lengths
+from replicax.variables.storage import Region, SavedArray
 
 _CHUNK_BYTES = 16 << 20
 _BYTES_IN_FLIGHT = 64 << 20
@@ -26,12 +26,12 @@ _CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "c
 
 
 def _chunk_shape(array: SavedArray) -> list[int]:
-    """The shape of one file. No file spans two blocks, so no two hosts write to the same one."""
-    chunk = [max(length, 1) for length in array.block_shape]
+    """The shape of one file. No file spans two regions, so no two hosts write to the same one."""
+    chunk = [max(length, 1) for length in array.region_shape]
 
     def shorter(axis: int) -> int:
         length = chunk[axis]
-        if array.block_shape[axis] >= array.shape[axis]:
+        if array.region_shape[axis] >= array.shape[axis]:
             return -(-length // 2)
         return next((length // n for n in range(2, 128) if length % n == 0), length)
 
@@ -44,12 +44,12 @@ def _chunk_shape(array: SavedArray) -> list[int]:
     return chunk
 
 
-def _chunks(block: Block, chunk: Sequence[int]) -> Iterator[Block]:
-    """The parts of a block that are one file each, counted from the block's start."""
+def _chunks(region: Region, chunk: Sequence[int]) -> Iterator[Region]:
+    """The parts of a region that are one file each, counted from the region's start."""
     return itertools.product(
         *(
             [slice(start, min(start + step, length)) for start in range(0, length, step)]
-            for length, step in zip(block_lengths(block), chunk)
+            for length, step in zip(region_lengths(region), chunk)
         )
     )
 
@@ -96,15 +96,15 @@ class ArrayFiles:
         list(_results(itertools.starmap(request, arrays.items())))
 
     def write(self, arrays: Mapping[ArrayPath, SavedArray]) -> None:
-        """Writes this host's blocks."""
+        """Writes this host's regions."""
         stores = self.open(map(array_name, arrays))
 
         def requests() -> Iterator[tuple[int, Any]]:
             for store, array in zip(stores, arrays.values()):
                 chunk = _chunk_shape(array)
-                for block in array.blocks():
-                    values, target = array.read(block), store[block].translate_to[0]
-                    for part in _chunks(block, chunk):
+                for region in array.regions():
+                    values, target = array.read(region), store[region].translate_to[0]
+                    for part in _chunks(region, chunk):
                         data = np.asarray(values[part])
                         yield data.nbytes, target[part].write(data).commit
 
@@ -119,11 +119,11 @@ class ArrayFiles:
         return ts.open(spec, context=self._context, **mode)
 
 
-def read_blocks(
-    stores: Sequence[ts.TensorStore], wanted: Iterable[tuple[int, Block]]
+def read_regions(
+    stores: Sequence[ts.TensorStore], wanted: Iterable[tuple[int, Region]]
 ) -> Iterator[np.ndarray]:
-    """The values of each block, which is given with the number of its store."""
-    views = (stores[number][block] for number, block in wanted)
+    """The values of each region, which is given with the number of its store."""
+    views = (stores[number][region] for number, region in wanted)
     return _results((view.size * view.dtype.numpy_dtype.itemsize, view.read()) for view in views)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from replicax.checkpoints.agreement import Agreement, cause_of
-from replicax.checkpoints.array_files import read_blocks
+from replicax.checkpoints.array_files import read_regions
 from replicax.checkpoints.folder import OLDER, Folder
 from replicax.checkpoints.items import ArraysItem, Item, IteratorItem, array_name
 from replicax.core.hosts import Hosts
@@ -85,7 +85,7 @@ class _Restoration:
                 for store, layout, path in zip(stores, variable._storage.layouts, paths):
                     if (store.shape, store.dtype.numpy_dtype) != bits_type(layout):
                         raise ValueError(f"{array_name(path)} has another shape or dtype")
-                self.changes.append(variable._storage.load(functools.partial(read_blocks, stores)))
+                self.changes.append(variable._storage.load(functools.partial(read_regions, stores)))
             except ValueError as error:
                 raise ValueError(
                     f"a file is damaged or unreadable ({cause_of(error)}). {OLDER}"

@@ -139,8 +139,8 @@ class PerReplica:
         replicas, shapes = self._spec.replicas, self._spec.shapes
         if isinstance(self._array, jax.core.Tracer):
             return tuple(arrays.crop_to(self._array[i], shape) for i, shape in enumerate(shapes))
-        blocks = zip(replicas.local_devices, replicas.local_shards(self._array))
-        return tuple(arrays.crop_to(jax.lax.squeeze(x, (0,)), shapes[i]) for i, x in blocks)
+        own = zip(replicas.local_devices, replicas.local_shards(self._array))
+        return tuple(arrays.crop_to(jax.lax.squeeze(x, (0,)), shapes[i]) for i, x in own)
 
     @property
     def dtype(self) -> Any:
@@ -184,11 +184,11 @@ def _note_use_of(replicas: ReplicaMesh) -> None:
 @outside_user_mesh
 def per_replica_from(replicas: ReplicaMesh, values: Sequence[Any], what: str) -> PerReplica:
     """A PerReplica from the value of each local replica. All hosts must call it."""
-    blocks = [arrays.as_array(value, what) for value in values]
-    mine = [[i, x.shape, str(x.dtype)] for i, x in zip(replicas.local_devices, blocks)]
+    own = [arrays.as_array(value, what) for value in values]
+    mine = [[i, x.shape, str(x.dtype)] for i, x in zip(replicas.local_devices, own)]
     by_id = {i: rest for host in replicas.hosts.share("values", mine) for i, *rest in host}
     shapes = [tuple(by_id[i][0]) for i in range(replicas.size)]
-    dtype = blocks[0].dtype
+    dtype = own[0].dtype
     if any(name != str(dtype) for _, name in by_id.values()):
         # An empty list has no dtype of its own.
         filled = [name for shape, name in by_id.values() if 0 not in shape]
@@ -199,8 +199,8 @@ def per_replica_from(replicas: ReplicaMesh, values: Sequence[Any], what: str) ->
             "the same number of axes."
         )
     spec = ReplicaSpec.of(replicas, shapes, dtype)
-    typed = (block if block.dtype == dtype else block.astype(dtype) for block in blocks)
-    padded = [arrays.pad_to(block, spec.padded_shape) for block in typed]
+    typed = (x if x.dtype == dtype else x.astype(dtype) for x in own)
+    padded = [arrays.pad_to(x, spec.padded_shape) for x in typed]
     if current.trace_state is not None or any(isinstance(x, jax.core.Tracer) for x in padded):
         if replicas.hosts.count > 1:
             raise RuntimeError(

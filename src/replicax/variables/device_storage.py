@@ -26,7 +26,7 @@ from replicax.variables.layout import Layout
 from replicax.variables.packs import Packing
 from replicax.variables.shard import Shard
 from replicax.variables.storage import (
-    ReadBlocks,
+    ReadRegions,
     SavedArray,
     Update,
     require_concrete,
@@ -174,7 +174,7 @@ class DeviceStorage(BufferStorage):
     def snapshot(self, hosts: Hosts, turn: int) -> Sequence[SavedArray]:
         return snapshots.snapshot(self, hosts, turn)
 
-    def load(self, read: ReadBlocks) -> Callable[[], None]:
+    def load(self, read: ReadRegions) -> Callable[[], None]:
         return snapshots.load(self, read)
 
     def public_shardings(self) -> list[Any]:

@@ -23,9 +23,9 @@ from replicax.variables.structure import Structure
 # From the old value and the argument to the new value. None replaces the old value.
 Update: TypeAlias = Callable[[Any, Any], Any] | None
 # A slice with a start and a stop for each axis, in the array's own coordinates, with no padding.
-Block: TypeAlias = tuple[slice, ...]
-# From the number of one of a Variable's arrays and a block of it to the values, for many in order.
-ReadBlocks: TypeAlias = Callable[[Iterable[tuple[int, Block]]], Iterator[np.ndarray]]
+Region: TypeAlias = tuple[slice, ...]
+# From the number of one of a Variable's arrays and a region of it to the values, for many in order.
+ReadRegions: TypeAlias = Callable[[Iterable[tuple[int, Region]]], Iterator[np.ndarray]]
 
 # Held from handing buffers to a program until its results are stored, so that no other thread
 # reads a donated buffer.
@@ -40,12 +40,12 @@ class SavedArray(Protocol):
     @property
     def dtype(self) -> np.dtype: ...
     @property
-    def block_shape(self) -> Shape: ...
+    def region_shape(self) -> Shape: ...
 
-    def blocks(self) -> Iterable[Block]:
-        """Those that this host writes. They lie on a grid of `block_shape`."""
+    def regions(self) -> Iterable[Region]:
+        """Those that this host writes. They lie on a grid of `region_shape`."""
 
-    def read(self, block: Block) -> np.ndarray: ...
+    def read(self, region: Region) -> np.ndarray: ...
 
 
 class VariableStorage(abc.ABC):
@@ -106,7 +106,7 @@ class VariableStorage(abc.ABC):
         """The present arrays, whatever is written later. `turn` spreads the writing over hosts."""
 
     @abc.abstractmethod
-    def load(self, read: ReadBlocks) -> Callable[[], None]:
+    def load(self, read: ReadRegions) -> Callable[[], None]:
         """Reads new arrays to where they belong. The function returned makes them take effect."""
 
     @abc.abstractmethod

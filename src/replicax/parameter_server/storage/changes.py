@@ -49,14 +49,14 @@ class Assignment(Change):
 
 
 @dataclasses.dataclass
-class BlockAssignment(Change):
+class RegionAssignment(Change):
     """Sets parts of shards, each given by a NumPy index."""
 
-    blocks: list[tuple[ShardKey, Index, np.ndarray]]
+    regions: list[tuple[ShardKey, Index, np.ndarray]]
 
     def apply(self, store: ShardStore, heard: Messages) -> None:
-        for block in self.blocks:
-            store.put_part(*block)
+        for region in self.regions:
+            store.put_part(*region)
 
 
 @dataclasses.dataclass

@@ -1,4 +1,4 @@
-"""Copies of a Variable on its servers, through which a checkpoint passes a block at a time."""
+"""Copies of a Variable on its servers, through which a checkpoint passes a region at a time."""
 
 import collections
 import itertools
@@ -11,18 +11,18 @@ import numpy as np
 
 from replicax.parameter_server.servers import Servers
 from replicax.parameter_server.shipping import SharedPickle, Shipper
-from replicax.parameter_server.storage.changes import Adoption, BlockAssignment, Write
+from replicax.parameter_server.storage.changes import Adoption, RegionAssignment, Write
 from replicax.parameter_server.storage.layout import StoredArray
 from replicax.parameter_server.storage.store import ShardKey
 from replicax.parameter_server.variables.remote_arrays import RemoteArrays, overlaps
-from replicax.variables.storage import Block
+from replicax.variables.storage import Region
 
-_SMALL_BLOCK_BYTES = 1 << 20
-_LARGE_BLOCK_BYTES = 16 << 20
+_SMALL_REGION_BYTES = 1 << 20
+_LARGE_REGION_BYTES = 16 << 20
 
 
 class ServerArray(NamedTuple):
-    """One array of a `ServerCopy`. A block has a slice with a start and a stop for each axis."""
+    """One array of a `ServerCopy`. A region has a slice with a start and a stop for each axis."""
 
     servers: Servers
     remote: RemoteArrays
@@ -42,38 +42,38 @@ class ServerArray(NamedTuple):
         return self.remote.leaves[self.number]
 
     @property
-    def block_shape(self) -> tuple[int, ...]:
+    def region_shape(self) -> tuple[int, ...]:
         """No larger than a shard, and so small a part that those in flight add up to little."""
         nbytes = math.prod(self.shape) * self.dtype.itemsize
-        limit = min(max(nbytes // 256, _SMALL_BLOCK_BYTES), _LARGE_BLOCK_BYTES)
+        limit = min(max(nbytes // 256, _SMALL_REGION_BYTES), _LARGE_REGION_BYTES)
         shape = [max(1, length) for length in self._leaf.layout.shapes(self.shape)[0]]
         for axis in range(len(shape)):
             row_bytes = math.prod(shape[axis + 1 :]) * self.dtype.itemsize
             shape[axis] = min(shape[axis], max(1, limit // row_bytes))
         return tuple(shape)
 
-    def blocks(self) -> Iterable[Block]:
-        """A regular grid of `block_shape` that covers the array."""
+    def regions(self) -> Iterable[Region]:
+        """A regular grid of `region_shape` that covers the array."""
         axes = [
             [slice(start, min(start + step, length)) for start in range(0, length, step)]
-            for length, step in zip(self.shape, self.block_shape)
+            for length, step in zip(self.shape, self.region_shape)
         ]
         return itertools.product(*axes)
 
-    def read(self, block: Block) -> np.ndarray:
-        return self.remote.block(self.servers, self.number, block)
+    def read(self, region: Region) -> np.ndarray:
+        return self.remote.region(self.servers, self.number, region)
 
-    def write(self, block: Block, values: np.ndarray) -> None:
+    def write(self, region: Region, values: np.ndarray) -> None:
         leaf, owner = self._leaf, self.remote.owner
-        found, parts = overlaps(leaf, block), [np.asarray(values, leaf.dtype)]
+        found, parts = overlaps(leaf, region), [np.asarray(values, leaf.dtype)]
         if (axis := leaf.layout.axis) is not None:
             lengths = [inside[axis].stop - inside[axis].start for _, _, inside in found]
             parts = np.split(parts[0], np.cumsum(lengths[:-1], dtype=int), axis)
-        blocks: dict[int, list[Any]] = collections.defaultdict(list)
+        regions: dict[int, list[Any]] = collections.defaultdict(list)
         for (shard, _, inside), part in zip(found, parts):
             for server in leaf.holders(shard):
-                blocks[server].append((ShardKey(owner, self.number, shard), (*inside, ...), part))
-        self.servers.write([Write(owner, {s: BlockAssignment(b) for s, b in blocks.items()})])
+                regions[server].append((ShardKey(owner, self.number, shard), (*inside, ...), part))
+        self.servers.write([Write(owner, {s: RegionAssignment(b) for s, b in regions.items()})])
 
 
 class ServerCopy:

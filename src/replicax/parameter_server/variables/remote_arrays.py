@@ -44,8 +44,8 @@ class RemoteArrays(NamedTuple):
         found = leaf.layout.join(servers.read(reads))
         return found[places].reshape(*ids.shape, *leaf.shape[1:])
 
-    def block(self, servers: Servers, number: int, index: Sequence[slice]) -> np.ndarray:
-        """A block of one array, given by a slice with a start and a stop for each axis."""
+    def region(self, servers: Servers, number: int, index: Sequence[slice]) -> np.ndarray:
+        """A region of one array, given by a slice with a start and a stop for each axis."""
         leaf = self.leaves[number]
         reads = [
             Read(server, ShardKey(self.owner, number, shard), (*inside, ...))
@@ -95,7 +95,7 @@ def rows_by_shard(layout: ShardLayout, ids: np.ndarray) -> list[tuple[int, slice
 
 
 def overlaps(leaf: StoredArray, index: Sequence[slice]) -> list[tuple[int, int, list[slice]]]:
-    """For each shard that a block reaches: its number, its server and the block's part of it."""
+    """For each shard that a region reaches: its number, its server and the region's part of it."""
     layout = leaf.layout
     if layout.axis is None:
         return [(0, layout.servers[0], list(index))]

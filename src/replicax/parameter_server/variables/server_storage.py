@@ -33,7 +33,7 @@ from replicax.variables import partitioners
 from replicax.variables.layout import Layout
 from replicax.variables.owner import StorageRequest
 from replicax.variables.storage import (
-    ReadBlocks,
+    ReadRegions,
     SavedArray,
     Update,
     require_concrete,
@@ -174,7 +174,7 @@ class ServerStorage(RemoteStorage, OnServers):
         index = [slice(0, length) for length in leaf.shape]
         index[axis] = slice(start, stop)
         shape = arrays.with_length(leaf.shape, axis, stop - start)
-        return self._fetch(lambda: [self.remote.block(self.servers, 0, index)], [], shape)
+        return self._fetch(lambda: [self.remote.region(self.servers, 0, index)], [], shape)
 
     def _fetch(self, fetch: Callable[..., Any], args: list[Any], shape: arrays.Shape) -> jax.Array:
         if current.trace_state is None:
@@ -205,13 +205,13 @@ class ServerStorage(RemoteStorage, OnServers):
         copy.fill_from_original()
         return copy.arrays
 
-    def load(self, read: ReadBlocks) -> Callable[[], None]:
+    def load(self, read: ReadRegions) -> Callable[[], None]:
         shipper = self.access.require_coordinator("A checkpoint")
         copy = ServerCopy(self.servers, shipper, self.remote)
         copy.fill_with_zeros()
-        wanted = [(i, block) for i, array in enumerate(copy.arrays) for block in array.blocks()]
-        for (i, block), values in zip(wanted, read(wanted)):
-            copy.arrays[i].write(block, values)
+        wanted = [(i, region) for i, array in enumerate(copy.arrays) for region in array.regions()]
+        for (i, region), values in zip(wanted, read(wanted)):
+            copy.arrays[i].write(region, values)
         return copy.replace_original
 
     def build_program(self, name: str, body: Body, trace: Trace, *rest: Any) -> Program:
