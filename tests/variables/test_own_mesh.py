@@ -82,6 +82,9 @@ INITIAL_VALUES = {
     "constraint": lambda to: lambda: jax.lax.with_sharding_constraint(jnp.ones((8, 8)), to),
     "inner jit": lambda to: lambda: jax.jit(lambda: jnp.ones((8, 8)), out_shardings=to)(),
     "then computed on": lambda to: lambda: jnp.exp(jax.device_put(jnp.zeros((8, 8)), to)),
+    "in a loop": lambda to: (
+        lambda: jax.lax.fori_loop(0, 1, lambda _, x: jax.device_put(x + 1, to), jnp.zeros((8, 8)))
+    ),
     "closed over": lambda to: lambda x=jax.device_put(ONES, to): x * 1,  # noqa: B008
 }
 
@@ -94,6 +97,14 @@ def test_an_initial_value_keeps_its_sharding(kind, spec):
     w = variable(strategy, INITIAL_VALUES[kind](sharding))
     assert w.value.sharding.is_equivalent_to(sharding, 2)
     np.testing.assert_array_equal(w.numpy(), ONES)
+
+
+def test_a_constraint_that_does_not_divide_is_padded():
+    sharding = NamedSharding(grid(), P(None, "model"))
+    strategy = rx.MirroredStrategy(mesh=grid(), axis_name="data")
+    w = variable(strategy, lambda: jax.lax.with_sharding_constraint(jnp.ones((8, 7)), sharding))
+    assert w.sharding == sharding
+    np.testing.assert_array_equal(w.numpy(), ONES[:, :7])
 
 
 @pytest.mark.parametrize("explicit", [False, True], ids=["automatic", "explicit"])

@@ -35,10 +35,14 @@ class InitialValue:
     def specs(self, replicas: ReplicaMesh) -> list[PartitionSpec]:
         """How each array is sharded on the replicas' mesh, or would be once it is computed."""
         own = [replicas.spec_of(sharding_of(leaf)) for leaf in self.leaves]
-        if self.jaxpr is None or all(own) or not _is_annotated(self.jaxpr, replicas):
+        if self.jaxpr is None or not _is_annotated(self.jaxpr, replicas):
             return own
-        compiled = map(replicas.spec_of, _result_shardings(self.jaxpr, replicas))
-        return [typed or found for typed, found in zip(own, compiled)]
+        # A result's own annotation comes first: the compiler drops one that needs padding.
+        jaxpr = jax_compat.open_jaxpr(self.jaxpr)[0]
+        asked = {id(v): s for e in jaxpr.eqns for v, s in zip(e.outvars, _shardings_asked(e))}
+        own = [x or replicas.spec_of(asked.get(id(var))) for x, var in zip(own, jaxpr.outvars)]
+        found = own if all(own) else map(replicas.spec_of, _result_shardings(self.jaxpr, replicas))
+        return [x or inferred for x, inferred in zip(own, found)]
 
     @classmethod
     def of(
@@ -96,21 +100,17 @@ def _result_shardings(closed: jex.ClosedJaxpr, replicas: ReplicaMesh) -> list[Na
 
     def constrain(eqn: jex.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         # Under `jit`, JAX may ignore a `device_put`, so each becomes a constraint.
-        body = jaxprs.called_jaxpr(eqn)
-        made = (
-            jaxprs.bind(eqn, operands)
-            if body is None
-            else jaxprs.evaluate(body, operands, constrain)
-        )
-        results = list(made)
+        results = jaxprs.rebuild(eqn, operands, run)
         for i, asked in enumerate(_shardings_asked(eqn)):
             is_automatic = isinstance(asked, NamedSharding) and not asked.mesh.explicit_axes
-            if is_automatic and "sharding" not in eqn.params:
+            if is_automatic and "devices" in eqn.params:
                 results[i] = jax.lax.with_sharding_constraint(results[i], on_mesh(asked))
         return results
 
+    run = functools.partial(jaxprs.evaluate, rule=constrain)
+
     def initialize(consts: list[jax.Array], _: jax.Array) -> list[jax.Array]:
-        return jaxprs.evaluate(jex.ClosedJaxpr(jaxpr, consts), [], constrain)
+        return run(jex.ClosedJaxpr(jaxpr, consts), [])
 
     sharded = [sharding_of(x) if replicas.spec_of(sharding_of(x)) else None for x in consts]
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s) for x, s in zip(consts, sharded)]
