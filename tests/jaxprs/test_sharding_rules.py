@@ -11,7 +11,7 @@ from tools import assert_close, mirrored
 import replicax as rx
 from replicax import jaxprs
 from replicax.parameter_server.storage.graph import Graph
-from replicax.parameter_server.storage.layout import Layout
+from replicax.parameter_server.storage.layout import ShardLayout
 
 X = np.random.default_rng(0).normal(size=(5, 7)).astype("f4")
 WEIGHTS = np.arange(35, dtype="f4")
@@ -37,7 +37,7 @@ CASES = WITHOUT_GATHERING | GATHERING
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("name", CASES)
 def test_servers_gather_only_where_there_is_no_rule(name, axis):
-    layout, graph = Layout((0, 1), axis, (2, X.shape[axis] - 2)), Graph()
+    layout, graph = ShardLayout((0, 1), axis, (2, X.shape[axis] - 2)), Graph()
     x = graph.input(X.shape, layout)
     results = graph.cut(graph.call(jax.make_jaxpr(CASES[name])(X), [x])[0], layout)
 

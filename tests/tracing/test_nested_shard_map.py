@@ -72,6 +72,12 @@ def test_it_may_hold_a_collective_over_the_replicas(strategy, count, check_vma):
     assert_close(got, rows / np.exp(rows).sum(0, keepdims=True))
 
 
+def test_it_may_split_uneven_lengths(strategy):
+    total = over_model(lambda x: lax.psum(x.sum(), "model"), jax.P("model"), WHOLE)
+    got = run(strategy, lambda x: total(jnp.repeat(x, 2)), ROWS[:3])
+    assert_close(list(got), [2 * ROWS[:2].sum(), 2 * ROWS[2].sum()])
+
+
 def test_uneven_lengths_that_it_splits_are_refused_beside_such_a_collective(strategy):
     total = over_model(
         lambda x: lax.psum(lax.psum(x.sum(), "model"), "data"),
@@ -88,3 +94,22 @@ def test_a_variable_inside_it_is_refused_with_the_fix(strategy, use):
     w = variable(strategy, W, name="w")
     with pytest.raises(RuntimeError, match="inside `shard_map`.*`variable.value` before it"):
         run(strategy, over_model(lambda x: [use(w), x][1], WHOLE, WHOLE), ROWS)
+
+
+@pytest.mark.parametrize("count", [4, 3])
+def test_it_may_lie_in_a_scan_over_checkpointed_layers_that_read_variables(strategy, count):
+    layers = np.stack([W[:, :4], W[:, 2:]])
+    scale = variable(strategy, np.float32(0.5))
+    product = over_model(lambda x, w: lax.psum(x @ w, "model"), (COLUMNS, jax.P("model")), WHOLE)
+
+    def gradient(x, product, scale, combine):
+        def layer(x, w):
+            return jnp.tanh(product(x, w) * scale() + combine(x.sum()) / 9), None
+
+        return jax.grad(lambda ws: lax.scan(jax.checkpoint(layer), x, ws)[0].sum())(layers)
+
+    def step(x):
+        return gradient(x, product, lambda: scale.value, lambda x: lax.psum(x, "data"))
+
+    want = gradient(ROWS[:count], jnp.matmul, lambda: 0.5, lambda x: x)
+    assert_close(sum(map(np.asarray, run(strategy, step, ROWS[:count]))), want, 1e-4, 1e-5)

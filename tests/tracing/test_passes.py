@@ -11,7 +11,7 @@ import replicax as rx
 from replicax import jaxprs
 from replicax.core.mesh import ReplicaMesh
 from replicax.explanation.traffic import collectives_of
-from replicax.jaxprs.markers import Note, mark
+from replicax.jaxprs.markers import Note, mark, note_of
 from replicax.parameter_server.variables.host_call import host_call
 from replicax.parameter_server.variables.last_writes import LastWrites
 from replicax.tracing import checks, digest
@@ -49,6 +49,8 @@ def swap_twice(own, shared):
         (lambda own, shared: lax.cond(total(own) > 0, total, lambda _: shared, own), None),
         (lambda own, shared: lax.cond(own > 0, jnp.sin, jnp.cos, shared), "must be the same"),
         (lambda own, shared: shared + lax.axis_index("i"), "must be the same"),
+        (lambda own, shared: jnp.linalg.solve(jnp.eye(2) * shared, jnp.ones(2)), None),
+        (lambda own, shared: jnp.linalg.solve(jnp.eye(2) * own, jnp.ones(2)), "must be the same"),
         (swap_twice, "must be the same"),
         (lambda own, shared: lax.cond(own > 0, total, jnp.sin, shared), "wait for ever"),
         (lambda own, shared: lax.while_loop(lambda x: x < own, total, shared), "wait for ever"),
@@ -94,6 +96,21 @@ def test_discharge_carries_refs_through_nested_control_flow():
     pure = jax.make_jaxpr(lambda x: without_refs(jaxpr, [x]))(X)
     assert not {"new_ref", "get", "swap"} & set(names(pure))
     assert_close(jaxprs.evaluate(pure, [X]), [3, np.array([1, 6, 9]), 9])
+
+
+@pytest.mark.parametrize("communicates", [True, False])
+def test_an_inlined_recomputation_keeps_a_barrier_that_collectives_make_shared(communicates):
+    def fn(x):
+        ref = jax.new_ref(*mark([x], Note.REF, "storage"))
+        end = total if communicates else jnp.cos
+        return jax.grad(lambda x: jax.checkpoint(lambda x: end(jnp.sin(x * ref[...])))(x).sum())(x)
+
+    with_refs = traced(fn, X).jaxpr
+    pure = traced(lambda x: without_refs(with_refs, [x]), X).jaxpr
+    assert (Note.BARRIER in map(note_of, pure.eqns)) == communicates
+    assert ("optimization_barrier" in names(pure)) != communicates
+    lowered = jax.jit(lambda x: mark([x, x + 1], Note.BARRIER)).lower(X)
+    assert "optimization_barrier" in lowered.as_text()
 
 
 def test_alignment_shares_equal_work_and_cuts_at_collectives():

@@ -70,9 +70,10 @@ class _Checker(jaxprs.Dataflow[int]):
             return operands
         bits = self.join(operands)
         for body in jaxprs.nested_jaxprs(eqn):  # Any of its inputs may come from any operand.
-            inputs = [bits] * len(jax_compat.open_jaxpr(body)[0].invars)
+            jaxpr = jax_compat.open_jaxpr(body)[0]
+            closed = jex.ClosedJaxpr(jaxpr, [0] * len(jaxpr.constvars))  # Some come with no values.
             inside = control | _BACKWARD * jax_compat.is_backward(eqn)
-            bits |= self.join(self.run(body, inputs, inside))
+            bits |= self.join(self.run(closed, [bits] * len(jaxpr.invars), inside))
         axes = self.join([self._bit.get(axis, 0) for axis in jaxprs.named_axes(eqn)])
         if jaxprs.is_collective(eqn, self._axes):
             bits = self._collective(eqn, bits, axes, control)
