@@ -172,6 +172,12 @@ def undocumented(name, value):
     return lacks if text else ["a docstring"]
 
 
+def test_docstrings_have_args_and_returns():
+    """A summary that starts with "Returns" stands for that section, as in Google's style."""
+    found = {name: undocumented(name, value) for name, value in public_objects().items()}
+    assert {name: lacks for name, lacks in found.items() if lacks} == {}
+
+
 if __name__ == "__main__":
     ADDED.mkdir(exist_ok=True)
     pinned, tops = set(pinned_lines()), top_level_names()

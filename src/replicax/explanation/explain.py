@@ -23,12 +23,15 @@ from replicax.training.optimizer.backend import UpdateBackendFactory
 def explain(
     strategy: Strategy, fn: Callable[..., Any], *args: Any, topology: str | None = None
 ) -> Report:
-    """Compiles the step `fn(*args)` without running it, and reports its memory and collectives.
+    """Returns a report of the memory and collectives of `fn(*args)`, compiled but not run.
 
-    With a `topology` such as "v5e:16x16", it compiles for that TPU pod, which you need not have:
-    the strategy's Variables are laid out for the pod, and each replica's arguments keep their
-    shapes. Variables and arguments may be `jax.ShapeDtypeStruct`s, so nothing is allocated; such
-    an argument has the shape that one replica sees.
+    Args:
+        strategy: A synchronous strategy.
+        fn: The step.
+        *args: Its arguments. They and the Variables may be `jax.ShapeDtypeStruct`s, so that nothing
+            is allocated; such an argument has the shape that one replica sees.
+        topology: A TPU pod such as "v5e:16x16", which you need not have. The Variables are laid out
+            for the pod, and each replica's arguments keep their shapes.
 
     >>> strategy = rx.MirroredStrategy(jax.devices()[:4])
     >>> def step(x):

@@ -56,6 +56,7 @@ class Report:
 
     @property
     def heading(self) -> str:
+        """The step and its devices, in one line."""
         return (
             f"{self.step} on {self.num_devices} x {self.device_kind}: {self.num_replicas} "
             f"replica(s) on {self.num_hosts} host(s)"
@@ -63,6 +64,7 @@ class Report:
 
     @property
     def verdict(self) -> str:
+        """The memory needed and whether it fits, in one line."""
         need = format_bytes(self.total_bytes)
         if self.temporary_bytes is None:
             need = f"more than {need}"
