@@ -47,6 +47,7 @@ def drawn(data, n, shape):
     return shape, axis, data.draw(st.integers(0, n - 1)), rng
 
 
+@pytest.mark.slow
 @given(st.integers(1, 8), SHAPES, DTYPES, st.data())
 def test_collectives_match_numpy(n, shape, dtype, data):
     shape, axis, source, rng = drawn(data, n, shape)
@@ -61,6 +62,7 @@ def test_collectives_match_numpy(n, shape, dtype, data):
             assert results.dtype == dtype, name
 
 
+@pytest.mark.slow
 @given(st.integers(1, 8), SHAPES, st.data())
 def test_gradients_match_those_of_the_whole_arrays(n, shape, data):
     shape, axis, source, rng = drawn(data, n, shape)
@@ -92,6 +94,7 @@ def test_nan_survives_max_and_stays_out_of_a_broadcast(dtype):
         assert np.asarray(sent).tobytes() == np.asarray(-0.0, dtype).tobytes()
 
 
+@pytest.mark.slow
 def test_a_contrastive_loss_through_a_gather_has_one_devices_gradient():
     rng = np.random.default_rng(0)
     x, w = rng.normal(size=(8, 3)).astype("f4"), rng.normal(size=(3, 2)).astype("f4")

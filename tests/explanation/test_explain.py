@@ -75,6 +75,7 @@ def test_the_step_lowers_for_cuda(partitioner):
 needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs libtpu")
 
 
+@pytest.mark.slow
 @needs_libtpu
 def test_compiles_for_a_pod():
     script = pathlib.Path(__file__).with_name("pod_script.py")
@@ -90,6 +91,7 @@ def test_compiles_for_a_pod():
     assert found["still runs"]
 
 
+@pytest.mark.slow
 @needs_libtpu
 def test_a_fully_sharded_7b_transformer_fits_a_v5e_pod():
     script = pathlib.Path(__file__).parents[2] / "examples" / "explain_7b.py"

@@ -37,6 +37,7 @@ def trainer(strategy, value, transformation, **options):
         return w, rx.Optimizer(transformation, w, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transformation", [optax.sgd(0.1), CLIPPED_ADAM], ids=["sgd", "adam"])
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_training_matches_one_device(name, transformation):

@@ -35,6 +35,7 @@ PLACEMENTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("placement", PLACEMENTS)
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_matches_one_device_with_lengths_that_do_not_divide(name, placement):
@@ -44,6 +45,7 @@ def test_matches_one_device_with_lengths_that_do_not_divide(name, placement):
     assert_close(weights.numpy(), train_plain(transformation, params, batches))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "transformation",
     [
@@ -96,6 +98,7 @@ def test_state_is_sharded_by_size(shard_state, rows, held):
     assert w.value.addressable_shards[0].data.shape == (rows, 64)
 
 
+@pytest.mark.slow
 def test_unshard_keeps_few_layers_whole_at_once():
     strategy = mirrored(8, variable_partitioner=rx.FullyShardedPartitioner())
     with strategy.scope():
@@ -113,6 +116,7 @@ def test_unshard_keeps_few_layers_whole_at_once():
     assert rx.explain(strategy, step, np.ones((1, 128))).temporary_bytes < 8 * 128 * 128 * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scanned", [True, False])
 def test_layer_by_layer_with_a_short_batch(scanned):
     rng = np.random.default_rng(0)

@@ -65,6 +65,7 @@ def test_clipped_sgd_on_repeated_ids_matches_dense(name):
     assert_close(train_sparse(PARTITIONERS[name], clipped), train_dense(clipped))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "shard_state"), [("rows", False), ("mirrored", True)])
 def test_adam_is_lazy(name, shard_state):
     table, mu, nu = TABLE.astype(float), np.zeros((13, 3)), np.zeros((13, 3))
@@ -77,6 +78,7 @@ def test_adam_is_lazy(name, shard_state):
     assert_close(got, table, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "transformation",
     [

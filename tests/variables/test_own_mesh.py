@@ -37,6 +37,7 @@ def placed(params, mesh):
     return jax.tree.map(lambda x, spec: jax.device_put(x, NamedSharding(mesh, spec)), params, SPECS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["automatic", "explicit", "explicit and set"])
 @pytest.mark.parametrize("placement", ["mirrored", "sharded state", "fully sharded"])
 def test_data_and_tensor_parallelism(kind, placement):

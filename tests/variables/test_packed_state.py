@@ -49,6 +49,7 @@ TRANSFORMATIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_training_matches_one_device(name):
     batches = mlp_batches([6, 6, 6, 6], SIZES)
@@ -57,6 +58,7 @@ def test_training_matches_one_device(name):
     assert_close(weights.numpy(), train_plain(TRANSFORMATIONS[name], PARAMS, batches), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replicas", [1, 4])
 def test_short_batches_and_large_arrays_beside_packs(replicas):
     sizes = (5, 6, 4, 256, 257, 256, 4, 3)
@@ -80,6 +82,7 @@ def _training(strategy, params=PARAMS, transformation=TRANSFORMATIONS["clipped a
     return weights, optimizer, step
 
 
+@pytest.mark.slow
 def test_each_way_to_call_a_step_continues_from_the_others():
     strategy, batches = mirrored(2), mlp_batches([4] * 7, SIZES)
     weights, optimizer, step = _training(strategy)
@@ -161,6 +164,7 @@ def test_another_thread_reads_whole_steps():
     assert np.unique(v.numpy()).tolist() == [200]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_packs_opens_without_them(tmp_path):
     transformation, batches = TRANSFORMATIONS["clipped adam"], mlp_batches([4] * 4, SIZES)
     weights, optimizer = train(mirrored(2), transformation, PARAMS, batches[:2])
@@ -204,6 +208,7 @@ REWRITES = [
 ]
 
 
+@pytest.mark.slow
 @given(st.lists(st.sampled_from(REWRITES), max_size=4), st.sampled_from([-2.0, 3.0]))
 def test_any_rewrite_of_a_pack_gives_the_bits_of_plain_jax(rewrites, scalar):
     _check_rewrites(rewrites, scalar)

@@ -28,6 +28,7 @@ ROWS = np.random.default_rng(0).normal(size=(5, 3)).astype("f4")
 W = np.random.default_rng(1).normal(size=(3, 3)).astype("f4")
 
 
+@pytest.mark.slow
 @given(st.integers(0, 20), st.integers(1, 10), st.integers(1, 8))
 @example(0, 4, 3)
 @example(9, 8, 8)
