@@ -1,3 +1,4 @@
+import jax
 import pytest
 
 import replicax as rx
@@ -6,7 +7,11 @@ import replicax as rx
 @pytest.fixture(scope="session")
 def cluster():
     """Two workers and two servers, for the tests that kill nothing."""
-    with rx.local_cluster(workers=2, ps=2) as resolver:
+    with pytest.MonkeyPatch.context() as patch:  # The tasks compile many of the same programs.
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", jax.config.jax_compilation_cache_dir)
+        patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+        resolver = rx.local_cluster(workers=2, ps=2)
+    with resolver:
         yield resolver
 
 

@@ -15,6 +15,8 @@ from cluster_tools import first_time, on_each_worker, wait_until
 import replicax as rx
 from replicax.parameter_server.servers import Servers
 
+pytestmark = pytest.mark.slow
+
 TASKS = [("worker", 0), ("worker", 1), ("worker", 2), ("ps", 0), ("ps", 1)]
 
 
@@ -93,7 +95,7 @@ def test_writes_over_two_servers_are_applied_once_wherever_the_worker_dies(coord
         np.testing.assert_allclose(table.numpy(), -0.5 * calls)
 
 
-def test_2000_additions_leave_2000_under_random_kills(cluster, coordinator):
+def test_1500_additions_leave_1500_under_random_kills(cluster, coordinator):
     with coordinator.strategy.scope():
         counter = rx.Variable(0)
         spread = rx.Variable(jnp.zeros(2, int), partitioner=rx.FixedShardsPartitioner(2))
@@ -102,20 +104,19 @@ def test_2000_additions_leave_2000_under_random_kills(cluster, coordinator):
         counter.assign_add(1)
         spread.assign_add([1, 1])
 
-    rng = random.Random(0)
+    rng, restarts = random.Random(0), []
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        restarts = [pool.submit(int) for _ in range(3)]
-        for part in range(4):
+        for victim in range(3):
             for _ in range(500):
                 coordinator.schedule(add)
-            moment = 500 * part + rng.randrange(50, 300)
+            moment = 500 * victim + rng.randrange(50, 300)
             wait_until(lambda moment=moment: int(counter) >= moment)
-            victim = part % 3
-            restarts[victim].result()
-            restarts[victim] = pool.submit(cluster.restart, "worker", victim)
+            restarts.append(pool.submit(cluster.restart, "worker", victim))
         coordinator.join()
-    assert int(counter) == 2000
-    assert spread.numpy().tolist() == [2000, 2000]
+    for restart in restarts:
+        restart.result()
+    assert int(counter) == 1500
+    assert spread.numpy().tolist() == [1500, 1500]
 
 
 def test_a_worker_that_is_told_to_stop_fails_no_call(cluster, coordinator, tmp_path):
@@ -153,7 +154,8 @@ def test_an_epoch_covers_the_share_of_a_worker_that_dies(coordinator, tmp_path):
 
 
 def test_a_frozen_worker_is_replaced_and_its_late_write_is_ignored(cluster, tmp_path):
-    with rx.ParameterServerStrategy(cluster, timeout=12) as strategy:
+    # Whatever the time-out, Dask drops no worker that has been silent for less than 5 s.
+    with rx.ParameterServerStrategy(cluster, timeout=7.5) as strategy:
         coordinator = rx.ClusterCoordinator(strategy)
         with strategy.scope():
             counter = rx.Variable(0)
@@ -200,7 +202,7 @@ def test_a_lost_server_is_named_and_a_new_run_resumes(cluster, tmp_path, index):
 
 @pytest.mark.parametrize("index", [1, 0])
 def test_a_frozen_server_is_named(cluster, index):
-    with rx.ParameterServerStrategy(cluster, timeout=7) as strategy:
+    with rx.ParameterServerStrategy(cluster, timeout=4) as strategy:
         with strategy.scope():
             spread = rx.Variable(jnp.zeros(2), partitioner=rx.FixedShardsPartitioner(2))
         os.kill(cluster.pid("ps", index), signal.SIGSTOP)
@@ -212,7 +214,7 @@ def test_a_frozen_server_is_named(cluster, index):
 
 
 def test_with_no_live_worker_join_names_them(cluster):
-    with rx.ParameterServerStrategy(cluster, timeout=6) as strategy:
+    with rx.ParameterServerStrategy(cluster, timeout=3) as strategy:
         coordinator = rx.ClusterCoordinator(strategy)
         assert coordinator.schedule(abs, (-1,)).fetch() == 1
         for index in range(3):

@@ -1,7 +1,10 @@
 import subprocess
 import sys
 
+import pytest
 
+
+@pytest.mark.slow
 def test_two_launched_workers_train_the_demo():
     replicax = [sys.executable, "-m", "replicax"]
     demo = ["-m", "replicax", "demo", "--strategy", "parameter-server"]

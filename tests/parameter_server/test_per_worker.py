@@ -1,9 +1,11 @@
 import dataclasses
 import os
+import threading
+import time
 
 import numpy as np
 import pytest
-from cluster_tools import on_each_worker
+from cluster_tools import on_each_worker, wait_until
 
 import replicax as rx
 
@@ -79,6 +81,29 @@ def test_an_error_ends_an_epoch_and_the_next_one_runs(coordinator):
     with pytest.raises(ZeroDivisionError):
         coordinator.run_epoch(lambda n: 1 / n, dataset)
     assert coordinator.run_epoch(abs, dataset) == [0, 1, 2] * 2
+
+
+def test_scheduled_calls_run_during_an_epoch(coordinator, tmp_path):
+    def wait_for_a_call(n):
+        (tmp_path / "started").touch()
+        time.sleep(0.01)
+        return n
+
+    def until_called():
+        while not (tmp_path / "called").exists():
+            yield 1
+
+    def call_meanwhile():
+        wait_until((tmp_path / "started").exists)
+        coordinator.schedule((tmp_path / "called").touch)
+
+    caller = threading.Thread(target=call_meanwhile)
+    caller.start()
+    dataset = coordinator.create_per_worker_dataset(until_called)
+    assert set(coordinator.run_epoch(wait_for_a_call, dataset)) == {1}
+    caller.join()
+    coordinator.join()
+    assert not coordinator._session.calls.ledger.finished().unfinished
 
 
 def test_bad_per_worker_input(coordinator):

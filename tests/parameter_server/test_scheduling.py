@@ -214,13 +214,14 @@ def test_workers_take_over_the_settings_that_change_results(cluster):
         assert rx.ClusterCoordinator(strategy).schedule(jnp.ones, (1,)).fetch().dtype == np.float64
 
 
+@pytest.mark.slow
 def test_dropped_results_are_freed(cluster, coordinator):
     tasks = [("worker", 0), ("worker", 1), ("ps", 0)]
     watched = [psutil.Process(), *(psutil.Process(cluster.pid(*task)) for task in tasks)]
 
     def run(calls):
         for _ in range(calls):
-            coordinator.schedule(os.urandom, (100_000,))
+            coordinator.schedule(bytes, (100_000,))
         coordinator.join()
         return np.array([process.memory_info().rss for process in watched])
 

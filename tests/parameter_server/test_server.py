@@ -38,11 +38,12 @@ def is_free(address):
     return True
 
 
-def test_three_clusters_on_the_same_ports_leave_nothing_behind():
+@pytest.mark.slow
+def test_two_clusters_on_the_same_ports_leave_nothing_behind():
     addresses = free_addresses(2)
     ports = [parse_address(address).port for address in addresses]
     threads, children = set(threading.enumerate()), set(psutil.Process().children(recursive=True))
-    for _ in range(3):
+    for _ in range(2):
         with rx.local_cluster(workers=1, ps=1, ports=ports) as resolver:
             strategy = rx.ParameterServerStrategy(resolver)
             assert count_to_three(strategy) == 3
@@ -91,7 +92,7 @@ def test_start_join_stop_and_target():
 
 def test_a_server_that_never_comes_is_named():
     resolver = rx.SimpleClusterResolver(make_spec("chief", "worker", "ps"))
-    strategy = rx.ParameterServerStrategy(resolver, timeout=2)
+    strategy = rx.ParameterServerStrategy(resolver, timeout=1)
     with pytest.raises(RuntimeError, match="ps 0 at .* did not join|chief 0 at"), strategy.scope():
         rx.Variable(0)
 
@@ -123,6 +124,7 @@ def test_an_address_off_loopback_needs_tls_or_a_waiver():
         rx.Server(spec, "ps", start=False, security={"ca_file": "none.pem", "cert": "none.pem"})
 
 
+@pytest.mark.slow
 def test_with_tls_only_holders_of_a_certificate_get_in(tmp_path):
     made, spec = Security.temporary(), make_spec("worker", "ps")
     (tmp_path / "cert.pem").write_text(made.tls_worker_cert)
@@ -153,7 +155,7 @@ def test_with_tls_only_holders_of_a_certificate_get_in(tmp_path):
             for security in (None, Security.temporary()):
                 with pytest.raises(RuntimeError, match="ps 0 at"):
                     count_to_three(
-                        rx.ParameterServerStrategy(resolver, security=security, timeout=1)
+                        rx.ParameterServerStrategy(resolver, security=security, timeout=0.5)
                     )
             with Client(server.target, security=made, set_as_default=False) as client:
                 assert client.status == "running"

@@ -1,5 +1,7 @@
 """With one worker, training on the servers gives what plain JAX gives on one device."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,8 @@ import pytest
 from cluster_tools import elements_by_server, on_each_worker
 
 import replicax as rx
+
+pytestmark = pytest.mark.slow
 
 RNG = np.random.default_rng(0)
 WEIGHTS = {
@@ -36,6 +40,7 @@ def losses(rows, params, y):
     return jnp.sum((params["gain"] * jnp.tanh(rows @ params["w"]) - y) ** 2, axis=1)
 
 
+@functools.cache
 def on_one_device(transformation, lazy=False):
     @jax.jit
     def step(params, state, ids, y):

@@ -14,6 +14,8 @@ from jax import lax
 import replicax as rx
 from replicax.parameter_server.servers import Servers
 
+pytestmark = pytest.mark.slow
+
 TABLE = np.arange(26, dtype=np.float32).reshape(13, 2)
 
 

@@ -7,8 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import replicax as rx
+
+pytestmark = pytest.mark.slow
 
 
 def test_pytree_classes_stay_pytrees_with_their_keys(alone):
