@@ -95,7 +95,7 @@ def test_writes_over_two_servers_are_applied_once_wherever_the_worker_dies(coord
         np.testing.assert_allclose(table.numpy(), -0.5 * calls)
 
 
-def test_1500_additions_leave_1500_under_random_kills(cluster, coordinator):
+def test_2000_additions_leave_2000_under_random_kills(cluster, coordinator):
     with coordinator.strategy.scope():
         counter = rx.Variable(0)
         spread = rx.Variable(jnp.zeros(2, int), partitioner=rx.FixedShardsPartitioner(2))
@@ -104,6 +104,8 @@ def test_1500_additions_leave_1500_under_random_kills(cluster, coordinator):
         counter.assign_add(1)
         spread.assign_add([1, 1])
 
+    for _ in range(500):
+        coordinator.schedule(add)
     rng, restarts = random.Random(0), []
     with concurrent.futures.ThreadPoolExecutor() as pool:
         for victim in range(3):
@@ -115,8 +117,8 @@ def test_1500_additions_leave_1500_under_random_kills(cluster, coordinator):
         coordinator.join()
     for restart in restarts:
         restart.result()
-    assert int(counter) == 1500
-    assert spread.numpy().tolist() == [1500, 1500]
+    assert int(counter) == 2000
+    assert spread.numpy().tolist() == [2000, 2000]
 
 
 def test_a_worker_that_is_told_to_stop_fails_no_call(cluster, coordinator, tmp_path):

@@ -175,7 +175,7 @@ def test_an_overflow_is_skipped_and_a_stale_loss_scale_is_undone(strategy):
     assert (w.numpy().tolist(), optimizer.loss_scale) == ([0, 0], 4)
 
     def halve_the_scale_meanwhile():
-        scale = optimizer._scale._storage.remote.assignment("assign", np.int32(0), np.float32(2))
+        scale = optimizer._scale._storage.remote.assignment(None, np.int32(0), np.float32(2))
         strategy._session.servers.write([scale])
 
     def step():

@@ -6,8 +6,6 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import os
-import queue
-import signal
 import socket
 import threading
 import time
@@ -81,11 +79,11 @@ class LocalCluster(SimpleClusterResolver):
                 config = format_tf_config(jobs, task.job, task.index)
                 env = {**task.env, "TF_CONFIG": config, "PYTHONPATH": path}
                 self._tasks[task.job, task.index] = dataclasses.replace(task, env=env)
-        self._processes = _ProcessThread()
-        self._end_processes = weakref.finalize(self, self._processes.stop)
+        self._processes: dict[str, _TaskProcess] = {}
+        self._end_processes = weakref.finalize(self, _kill_all, self._processes)
         try:
             for task in self._tasks.values():
-                self._processes.start(task)
+                self._processes[task.name] = _TaskProcess(task)
             for task in self._tasks.values():
                 self._wait_until_listening(task)
         except BaseException:
@@ -99,7 +97,7 @@ class LocalCluster(SimpleClusterResolver):
             job_name: `"worker"` or `"ps"`.
             task_index: The task's index in that job.
         """
-        return self._processes.pids.get(self._task(job_name, task_index).name)
+        return self._processes[self._task(job_name, task_index).name].pid
 
     def kill(self, job_name: str, task_index: int) -> None:
         """Ends a task with SIGKILL, as the loss of its machine would.
@@ -108,11 +106,7 @@ class LocalCluster(SimpleClusterResolver):
             job_name: `"worker"` or `"ps"`.
             task_index: The task's index in that job.
         """
-        if pid := self.pid(job_name, task_index):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
-            while self.pid(job_name, task_index) == pid:
-                time.sleep(0.005)
+        self._processes[self._task(job_name, task_index).name].kill()
 
     def restart(self, job_name: str, task_index: int) -> None:
         """Kills a task if it is running, starts it at the same address and waits for it.
@@ -124,8 +118,9 @@ class LocalCluster(SimpleClusterResolver):
         if not self._end_processes.alive:
             raise RuntimeError("This cluster is closed. Start another with `rx.local_cluster`.")
         self.kill(job_name, task_index)
-        self._processes.start(self._task(job_name, task_index))
-        self._wait_until_listening(self._task(job_name, task_index))
+        task = self._task(job_name, task_index)
+        self._processes[task.name] = _TaskProcess(task)
+        self._wait_until_listening(task)
 
     def close(self) -> None:
         """Ends the processes, and this process's connections to them."""
@@ -152,7 +147,7 @@ class LocalCluster(SimpleClusterResolver):
     def _wait_until_listening(self, task: processes.ProcessSpec) -> None:
         address = parse_address(self.cluster_spec().task_address(task.job, task.index))
         deadline = time.monotonic() + _START_SECONDS
-        while task.name in self._processes.pids:
+        while self._processes[task.name].pid:
             with contextlib.suppress(OSError), socket.create_connection(address, 1):
                 return
             if time.monotonic() > deadline:
@@ -165,42 +160,37 @@ class _TaskExitedError(RuntimeError):
     pass
 
 
-class _ProcessThread:
-    """Starts processes and relays their output on one thread.
+class _TaskProcess:
+    """A task's process, and a thread that relays its output.
 
-    Linux ends a child when the thread that started it ends, so the caller's thread will not do.
+    That thread starts it too, because Linux ends the process when its starting thread ends.
     """
 
-    def __init__(self) -> None:
-        self.pids: dict[str, int] = {}
-        self._requests: queue.SimpleQueue[
-            tuple[processes.ProcessSpec, concurrent.futures.Future[None]]
-        ]
-        self._requests = queue.SimpleQueue()
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="replicax cluster", daemon=True)
+    def __init__(self, task: processes.ProcessSpec) -> None:
+        self.pid: int | None = None
+        self._killed = threading.Event()
+        self._started: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._thread = threading.Thread(target=self._run, args=(task,), name=task.name, daemon=True)
         self._thread.start()
+        self._started.result()
 
-    def start(self, task: processes.ProcessSpec) -> None:
-        started: concurrent.futures.Future[None] = concurrent.futures.Future()
-        self._requests.put((task, started))
-        started.result()
-
-    def stop(self) -> None:
-        self._stopping.set()
+    def kill(self) -> None:
+        self._killed.set()
         if self._thread is not threading.current_thread():
             self._thread.join()
 
-    def _run(self) -> None:
-        with processes.ProcessGroup() as group:
-            while not self._stopping.is_set():
-                while not self._requests.empty():
-                    task, started = self._requests.get()
-                    try:
-                        self.pids[task.name] = group.start(task)
-                        started.set_result(None)
-                    except OSError as error:
-                        started.set_exception(error)
-                for ended in group.poll():
-                    del self.pids[ended.task.name]
-        self.pids.clear()
+    def _run(self, task: processes.ProcessSpec) -> None:
+        with processes.ProcessGroup() as group:  # Leaving it kills the process.
+            try:
+                self.pid = group.start(task)
+                self._started.set_result(None)
+            except OSError as error:
+                self._started.set_exception(error)
+            while group.running and not self._killed.is_set():
+                group.poll()
+        self.pid = None
+
+
+def _kill_all(running: dict[str, _TaskProcess]) -> None:
+    for process in list(running.values()):
+        process.kill()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import copyreg
-import dis
 import functools
 import hashlib
 import io
@@ -16,6 +15,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from replicax.core.closures import named_values
 from replicax.core.pickling import CodePickler
 from replicax.parameter_server.errors import CannotShipError
 from replicax.parameter_server.worker_context import load_shared
@@ -217,9 +217,7 @@ def _bindings(fn: Any, seen: set[int]) -> Iterator[object]:
                 yield from _bindings(part, seen)
     elif isinstance(fn, types.FunctionType):
         yield fn.__code__
-        values = [fn.__globals__.get(name) for name in _global_names(fn.__code__)]
-        values += [_contents(cell) for cell in fn.__closure__ or ()]
-        for value in values:
+        for value, _ in named_values(fn):
             inner = getattr(value, "__wrapped__", value) if callable(value) else value
             if isinstance(inner, types.FunctionType) and inner.__globals__ is fn.__globals__:
                 yield from _bindings(inner, seen)
@@ -229,19 +227,3 @@ def _bindings(fn: Any, seen: set[int]) -> Iterator[object]:
         yield from _bindings(fn.__wrapped__, seen)
     else:
         yield from getattr(fn, "__dict__", {}).values()
-
-
-def _contents(cell: types.CellType) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None
-
-
-@functools.lru_cache(maxsize=1024)
-def _global_names(code: types.CodeType) -> tuple[str, ...]:
-    names = {op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"}
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            names.update(_global_names(constant))
-    return tuple(sorted(names))

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from replicax.core.closures import named_values
 from replicax.core.context import current, warn
 from replicax.tracing.arguments import Arguments
 from replicax.tracing.program import Program
@@ -30,27 +31,13 @@ def code_of(fn: Any) -> Any:
     return getattr(fn, "__code__", type(fn))
 
 
-def _global_names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for const in code.co_consts:
-        if isinstance(const, types.CodeType):
-            yield from _global_names(const)
-
-
 def _bindings(fn: Any, seen: set[Any]) -> Iterator[tuple[Callable[[], Any], int]]:
     """How to look up each Variable that `fn` or its helpers name, and its present id."""
     fn = getattr(fn, "__func__", getattr(fn, "__wrapped__", fn))
     if not isinstance(fn, types.FunctionType) or fn in seen:
         return
     seen.add(fn)
-    names = dict.fromkeys(_global_names(fn.__code__))
-    getters = [functools.partial(fn.__globals__.get, name) for name in names]
-    getters += [functools.partial(getattr, cell, "cell_contents") for cell in fn.__closure__ or ()]
-    for getter in getters:
-        try:
-            value = getter()
-        except ValueError:  # A closure cell that is not filled yet.
-            continue
+    for value, getter in named_values(fn):
         if is_stateful(value):
             yield getter, id(value)
         elif callable(value) and getattr(value, "__module__", None) == fn.__module__:

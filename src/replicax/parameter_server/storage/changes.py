@@ -1,11 +1,13 @@
 """The changes that a write makes on each server that it touches."""
 
 import dataclasses
+import operator
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from replicax.parameter_server.storage.store import Index, ShardKey, ShardStore
+from replicax.parameter_server.storage.store import ShardStore
 
 Messages = dict[int, np.ndarray]
 """The values that servers have sent each other for one write, by the number of their node."""
@@ -32,42 +34,15 @@ class Change:
 
 
 @dataclasses.dataclass
-class Assignment(Change):
-    """`assign`, `assign_add` or `assign_sub` on the shards that one server holds."""
+class StoreCalls(Change):
+    """A change that needs nothing from other servers, as calls of the store's methods."""
 
-    is_quick = True
-
-    method: str
-    operands: dict[ShardKey, np.ndarray]
+    calls: list[operator.methodcaller]
+    is_quick: bool = False
 
     def apply(self, store: ShardStore, heard: Messages) -> None:
-        for key, operand in self.operands.items():
-            if self.method == "assign":
-                store.put(key, operand)
-            else:
-                store.combine(key, np.add if self.method == "assign_add" else np.subtract, operand)
-
-
-@dataclasses.dataclass
-class RegionAssignment(Change):
-    """Sets parts of shards, each given by a NumPy index."""
-
-    regions: list[tuple[ShardKey, Index, np.ndarray]]
-
-    def apply(self, store: ShardStore, heard: Messages) -> None:
-        for region in self.regions:
-            store.put_part(*region)
-
-
-@dataclasses.dataclass
-class Adoption(Change):
-    """Makes the shards that were uploaded under `donor` those of `owner`."""
-
-    owner: int
-    donor: int
-
-    def apply(self, store: ShardStore, heard: Messages) -> None:
-        store.adopt(self.owner, self.donor)
+        for call in self.calls:
+            call(store)
 
 
 class WriteId(NamedTuple):
@@ -83,4 +58,4 @@ class Write(NamedTuple):
     """A change to one Variable or Optimizer. All its servers apply it, or none does."""
 
     owner: int
-    changes: dict[int, Change]
+    changes: Mapping[int, Change]

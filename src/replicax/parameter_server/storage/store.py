@@ -63,13 +63,11 @@ class ShardStore:
             self.put(key, array)
         array[index] = values
 
-    def combine(self, key: ShardKey, operation: np.ufunc, operand: np.ndarray) -> None:
+    def combine(self, key: ShardKey, operand: np.ndarray, operation: np.ufunc) -> None:
         array = self.peek(key)
         with np.errstate(all="ignore"):
-            if array.flags.writeable:
-                operation(array, operand, out=array)
-            else:
-                self.put(key, operation(array, operand, out=np.empty_like(array)))
+            out = array if array.flags.writeable else np.empty_like(array)
+            self.put(key, operation(array, operand, out=out))
 
     def snapshot(self, owner: int, original: int) -> None:
         """Gives `owner` the shards that `original` has now. One is copied only if it changes."""
@@ -82,6 +80,7 @@ class ShardStore:
         self.put(key, np.zeros(shape, dtype))
 
     def adopt(self, owner: int, donor: int) -> None:
+        """Makes the shards that were uploaded under `donor` those of `owner`."""
         for key, array in self._arrays.pop(donor, {}).items():
             self.put(key._replace(owner=owner), array)
 

@@ -5,13 +5,13 @@ import itertools
 import math
 from collections.abc import Iterable
 from operator import methodcaller
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from replicax.parameter_server.servers import Servers
 from replicax.parameter_server.shipping import SharedPickle, Shipper
-from replicax.parameter_server.storage.changes import Adoption, RegionAssignment, Write
+from replicax.parameter_server.storage.changes import StoreCalls, Write
 from replicax.parameter_server.storage.layout import StoredArray
 from replicax.parameter_server.storage.store import ShardKey
 from replicax.parameter_server.variables.remote_arrays import RemoteArrays, overlaps
@@ -69,11 +69,12 @@ class ServerArray(NamedTuple):
         if (axis := leaf.layout.axis) is not None:
             lengths = [inside[axis].stop - inside[axis].start for _, _, inside in found]
             parts = np.split(parts[0], np.cumsum(lengths[:-1], dtype=int), axis)
-        regions: dict[int, list[Any]] = collections.defaultdict(list)
+        calls = collections.defaultdict(list)
         for (shard, _, inside), part in zip(found, parts):
+            key = ShardKey(owner, self.number, shard)
             for server in leaf.holders(shard):
-                regions[server].append((ShardKey(owner, self.number, shard), (*inside, ...), part))
-        self.servers.write([Write(owner, {s: RegionAssignment(b) for s, b in regions.items()})])
+                calls[server].append(methodcaller("put_part", key, (*inside, ...), part))
+        self.servers.write([Write(owner, {s: StoreCalls(c) for s, c in calls.items()})])
 
 
 class ServerCopy:
@@ -98,5 +99,6 @@ class ServerCopy:
 
     def replace_original(self) -> None:
         """Moves these arrays into the Variable, on all servers or on none."""
-        change = Adoption(self._original.owner, self._remote.owner)
-        self._servers.write([Write(change.owner, dict.fromkeys(self._holders, change))])
+        owner = self._original.owner
+        change = StoreCalls([methodcaller("adopt", owner, self._remote.owner)])
+        self._servers.write([Write(owner, dict.fromkeys(self._holders, change))])

@@ -50,7 +50,7 @@ class GradientSplitter:
         signature = self._signature._replace(capacities=tuple(self._capacities.items()))
         for update in updates.values():
             update.signature = signature
-        return Write(self._owner, {**updates})
+        return Write(self._owner, updates)
 
     def _split_rows(
         self, updates: dict[int, Update], number: int, ids: np.ndarray, rows: np.ndarray

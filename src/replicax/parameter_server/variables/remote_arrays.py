@@ -4,13 +4,14 @@ import collections
 import math
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from operator import methodcaller
+from typing import NamedTuple
 
 import numpy as np
 
 from replicax.core import arrays
 from replicax.parameter_server.servers import Read, Servers
-from replicax.parameter_server.storage.changes import Assignment, Change, Write
+from replicax.parameter_server.storage.changes import StoreCalls, Write
 from replicax.parameter_server.storage.layout import ShardLayout, StoredArray
 from replicax.parameter_server.storage.store import ShardKey
 
@@ -21,14 +22,16 @@ class RemoteArrays(NamedTuple):
     owner: int
     leaves: tuple[StoredArray, ...]
 
-    def assignment(self, method: str, *values: np.ndarray) -> Write:
-        operands: dict[int, dict[ShardKey, np.ndarray]] = collections.defaultdict(dict)
+    def assignment(self, operation: np.ufunc | None, *values: np.ndarray) -> Write:
+        """Replaces the arrays with `values`, or with `operation(array, value)`."""
+        method, args = ("combine", [operation]) if operation else ("put", [])
+        calls = collections.defaultdict(list)
         for number, (leaf, value) in enumerate(zip(self.leaves, values, strict=True)):
-            for shard, part in enumerate(leaf.layout.indices()):
-                for holder in leaf.holders(shard):
-                    operands[holder][ShardKey(self.owner, number, shard)] = value[part]
-        changes: dict[int, Change] = {s: Assignment(method, o) for s, o in operands.items()}
-        return Write(self.owner, changes)
+            for shard, index in enumerate(leaf.layout.indices()):
+                key = ShardKey(self.owner, number, shard)
+                for server in leaf.holders(shard):
+                    calls[server].append(methodcaller(method, key, value[index], *args))
+        return Write(self.owner, {s: StoreCalls(c, is_quick=True) for s, c in calls.items()})
 
     def rows(self, servers: Servers, ids: np.ndarray) -> np.ndarray:
         """Rows of the first array, for ids that are in range. Each travels once."""
@@ -118,7 +121,7 @@ class ShardPlacer:
         self._lock = threading.RLock()
 
     def place(
-        self, shape: arrays.Shape, dtype: Any, axis: int, count: int, near: int | None
+        self, shape: arrays.Shape, dtype: np.dtype, axis: int, count: int, near: int | None
     ) -> StoredArray:
         """The shards of one array go to different servers, as far as there are enough."""
         with self._lock:

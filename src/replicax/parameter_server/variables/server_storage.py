@@ -42,7 +42,7 @@ from replicax.variables.storage import (
 from replicax.variables.structure import Structure
 from replicax.variables.trace_state import active_trace
 
-_METHODS = {None: "assign", operator.add: "assign_add", operator.sub: "assign_sub"}
+_OPERATIONS = {None: None, operator.add: np.add, operator.sub: np.subtract}
 
 
 class ServerStorage(RemoteStorage, OnServers):
@@ -102,7 +102,7 @@ class ServerStorage(RemoteStorage, OnServers):
         if initial.compute is not None:
             self._compute_on_servers(initial.compute)
         elif not initial.is_abstract:
-            self._send("assign", initial.leaves)
+            self._send(None, initial.leaves)
         return self
 
     def _compute_on_servers(self, compute: Callable[[], Sequence[Any]]) -> None:
@@ -193,10 +193,10 @@ class ServerStorage(RemoteStorage, OnServers):
         else:
             values = list(map(arrays.strongly_typed, values))
             active_trace().write(self, list(map(update, self.read(), values)) if update else values)
-        self._send(_METHODS[update], values)
+        self._send(update, values)
 
-    def _send(self, method: str, values: Sequence[Any]) -> None:
-        build = functools.partial(self.remote.assignment, method)
+    def _send(self, update: Update, values: Sequence[Any]) -> None:
+        build = functools.partial(self.remote.assignment, _OPERATIONS[update])
         self.channel.write(build, list(map(to_bits, values)), {self.remote.owner})
 
     def snapshot(self, hosts: Hosts, turn: int) -> Sequence[SavedArray]:
