@@ -102,6 +102,14 @@ def test_a_function_is_sent_once_to_each_worker(coordinator, tmp_path):
     assert len(tally.path.read_text()) <= 2
 
 
+def test_a_variable_is_pickled_once(coordinator):
+    with coordinator.strategy.scope():
+        counter = rx.Variable(0)
+    coordinator.schedule(int, (counter,)).fetch()
+    counter.later = threading.Lock()  # It would not pickle.
+    assert coordinator.schedule(int, (counter,)).fetch() == 0
+
+
 def test_a_step_of_any_kind_among_the_arguments_is_compiled_once(alone, tmp_path):
     class Model:
         factor = 2

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -27,7 +27,7 @@ from replicax.variables.variable import Variable
 
 
 class ServerUpdateBackend(UpdateBackend, OnServers):
-    """The state lies beside the shards of the parameters, and never goes to a worker unasked."""
+    """The state lies beside the parameters' shards, and reaches a worker only if it is read."""
 
     def __init__(self, access: ServerAccess, request: UpdateRequest) -> None:
         self.shared = access.require_coordinator("An Optimizer").reserve()
@@ -44,7 +44,7 @@ class ServerUpdateBackend(UpdateBackend, OnServers):
         _pickled(self._rule, "The Optax transformation")
         servers.execute({s: [InstalledRule(owner, s, self._slots, self._rule)] for s in holders})
         signature = UpdateSignature(pickle_code(_first_state), first_written=len(trained))
-        with contextlib.suppress(NoValueError):  # Then a checkpoint has to give the state too.
+        with contextlib.suppress(NoValueError):  # The state will come from a checkpoint.
             servers.write([Write(owner, dict.fromkeys(holders, Update(owner, signature)))])
 
     def apply(self, local: Sequence[Any], extra_args: dict[str, Any]) -> None:
@@ -71,8 +71,8 @@ class ServerUpdateBackend(UpdateBackend, OnServers):
         for storage in changed:
             storage.refresh()
 
-    def _changes_only_rows(self, update: Callable[..., Any], tables: dict[int, Any]) -> bool:
-        """As under any strategy. It also shows a faulty update before a server gets it."""
+    def _changes_only_rows(self, update: Callable[..., Any], tables: Collection[int]) -> bool:
+        """Whether tables can be updated lazily. A faulty update raises here, not on a server."""
         state = [x for v in self._own for x in v._storage.layouts]
         whole = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self._parameters.layouts() + state]
         count = len(self._parameters.places)
@@ -99,7 +99,7 @@ def _new_state(
     leaves = []
     for x, owner in zip(form.types, form.owners):
         layout = ShardLayout((first,)) if owner is None else trained[owner].layout
-        # With a copy of the step count on each server, Adam needs no talk between them.
+        # Each server has its own copy of scalars, so Adam's step count needs no messages.
         copies = tuple(others) if owner is None and not x.shape else ()
         leaves.append(StoredArray(*bits_type(x), layout, copies))
     access.placer.account(leaves)
@@ -121,7 +121,7 @@ def _slots(variable: Variable) -> list[Slot]:
     return [Slot(remote.owner, number, leaf, None) for number, leaf in enumerate(remote.leaves)]
 
 
-def _pickled(value: Any, what: str) -> bytes:
+def _pickled(value: object, what: str) -> bytes:
     try:
         return pickle_code(value)
     except Exception as error:
@@ -131,12 +131,12 @@ def _pickled(value: Any, what: str) -> bytes:
         ) from error
 
 
-def _first_state(rule: UpdateRule, _: Any, slots: list[Any], extras: Any) -> list[Any]:
+def _first_state(rule: UpdateRule, _: object, slots: list[Any], extras: object) -> list[Any]:
     return list(map(to_bits, rule.initial_state(slots[: len(rule.parameters.places)])))
 
 
 def _next_values(
-    tree: Any,
+    tree: jax.tree_util.PyTreeDef,
     static: dict[int, Any],
     dtypes: Sequence[Any],
     rule: UpdateRule,

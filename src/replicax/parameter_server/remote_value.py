@@ -56,7 +56,7 @@ class RemoteValue(Shippable, Generic[T]):
         return f"<RemoteValue: {state}>"
 
 
-def pickle_result(result: Any) -> bytes:
+def pickle_result(result: object) -> bytes:
     if result is None:
         return _NONE
     file = io.BytesIO()

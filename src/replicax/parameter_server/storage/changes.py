@@ -46,7 +46,7 @@ class StoreCalls(Change):
 
 
 class WriteId(NamedTuple):
-    """Names a write in a way that holds when its call runs again on another worker."""
+    """The idempotency key of a write. It is the same when its call runs again on another worker."""
 
     call: int
     owner: int

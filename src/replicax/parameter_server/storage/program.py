@@ -1,4 +1,4 @@
-"""One server's share of a graph: what it sends in each round, and what it finally computes."""
+"""Runs an update's graph on the servers, in rounds of messages with compiled stages between."""
 
 import collections
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -10,7 +10,7 @@ import numpy as np
 from replicax.parameter_server.storage.changes import Messages
 from replicax.parameter_server.storage.graph import Graph, GraphNode
 
-Inputs = Callable[[GraphNode], Any]
+Inputs = Callable[[GraphNode], np.ndarray]
 
 
 class UpdateProgram:
@@ -35,6 +35,7 @@ class UpdateProgram:
         return self._run(server, None, self._outputs.get(server, {}), inputs, heard)
 
     def _schedule(self) -> int:
+        """Works out which values each server sends in which round, and counts the rounds."""
         users: dict[GraphNode, set[int]] = collections.defaultdict(set)
         for server, outputs in self._outputs.items():
             for node in outputs.values():
@@ -86,7 +87,7 @@ class _Stage:
                 needed.update(node.args)
                 steps.append(node)
 
-        def stage(*arrays: Any) -> list[Any]:
+        def stage(*arrays: jax.Array) -> list[jax.Array]:
             values = dict(zip(self.sources, arrays))
             for node in reversed(steps):
                 assert node.fn is not None

@@ -28,8 +28,8 @@ class ShardKey(NamedTuple):
 class ShardStore:
     """Shards as NumPy arrays. One thread makes every call, so each is atomic.
 
-    A read lends the array itself, which the network may still be sending when a write comes.
-    So a lent array is marked read-only, and a write changes only writeable arrays in place.
+    Shards are copy-on-write. A read returns the array itself, which the network may still be
+    sending when a write comes, so the read marks it read-only and the write then copies it.
     """
 
     def __init__(self) -> None:

@@ -35,7 +35,7 @@ class UpdateSignature(NamedTuple):
     """Everything that decides which compiled program an update needs: the key of their cache."""
 
     function: bytes
-    """Pickled. Given the rule's `subject`, gradients, slots and extras, it gives new slots."""
+    """A pickled function from the rule's `subject`, gradients, slots and extras to new slots."""
     num_gradients: int = 0
     first_written: int = 0
     extras: tuple[tuple[arrays.Shape, np.dtype], ...] = ()
@@ -55,7 +55,7 @@ class InstalledRule:
     owner: int
     server: int
     slots: Sequence[Slot]
-    subject: Any
+    subject: object
     _plans: dict[UpdateSignature, _UpdatePlan] = dataclasses.field(default_factory=dict)
 
     def __call__(self, store: ShardStore) -> None:

@@ -1,4 +1,4 @@
-"""One process's way to the servers, for plain code and for the callbacks of a compiled step."""
+"""Reads and writes on the servers, made at once or by the host callbacks of a compiled step."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class WriteCallback:
 
 
 class ServerChannel:
-    """Holds back a step's writes until it reads or ends, so that they share one request."""
+    """Buffers a step's writes until it reads or ends, so that they share one request."""
 
     def __init__(self, servers: Servers, replicas: ReplicaMesh) -> None:
         self.servers = servers
@@ -45,7 +45,7 @@ class ServerChannel:
     def read(
         self, fetch: Callable[..., Sequence[Any]], args: Sequence[Any], types: Sequence[Type]
     ) -> list[Any]:
-        """`fetch(*args)` on NumPy arrays: now, or in a trace each time that the program runs."""
+        """Calls `fetch(*args)` on NumPy arrays: now, or, in a trace, each time the program runs."""
         if current.trace_state is None:
             return list(fetch(*map(np.asarray, args)))
 
@@ -90,7 +90,7 @@ class ServerChannel:
 
     @contextlib.contextmanager
     def _keeping_error(self) -> Iterator[None]:
-        """XLA would turn the error into text. The program runs on, and does nothing more."""
+        """Keeps a callback's error, which XLA would turn into text. Later callbacks do nothing."""
         try:
             yield
         except Exception as error:

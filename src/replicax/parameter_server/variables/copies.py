@@ -43,7 +43,7 @@ class ServerArray(NamedTuple):
 
     @property
     def region_shape(self) -> tuple[int, ...]:
-        """No larger than a shard, and so small a part that those in flight add up to little."""
+        """At most a shard, and small enough that the regions in flight take little memory."""
         nbytes = math.prod(self.shape) * self.dtype.itemsize
         limit = min(max(nbytes // 256, _SMALL_REGION_BYTES), _LARGE_REGION_BYTES)
         shape = [max(1, length) for length in self._leaf.layout.shapes(self.shape)[0]]

@@ -137,7 +137,7 @@ class ServerStorage(RemoteStorage, OnServers):
         return [from_bits(x, layout.dtype) for x, layout in zip(bits, self.layouts)]
 
     def refresh(self) -> None:
-        """Follows a write that the servers work out. It is dead code unless the step reads on."""
+        """Pulls the result of an update. This is dead code unless the step reads the Variable."""
         trace_state = active_trace()
         trace_state.note_use_of(self)
         if types := [(leaf.shape, leaf.dtype) for leaf in self.remote.leaves]:
@@ -159,7 +159,7 @@ class ServerStorage(RemoteStorage, OnServers):
         return [self._range(layout.axis, start, stop) for start, stop in layout.bounds()]
 
     def read_item(self, key: Any) -> jax.Array:
-        """A row or a run of rows comes without the rest of the table."""
+        """For a row or a slice of rows, it pulls only those rows."""
         first, *rest = key if isinstance(key, tuple) and key else (key,)
         length = next(iter(self.layouts[0].shape), 0)
         if type(first) is int and -length <= first < length:
