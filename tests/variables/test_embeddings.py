@@ -59,6 +59,7 @@ def test_lookup_matches_the_dense_table(name):
         rx.embedding_lookup(table, [13])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PARTITIONERS)
 def test_clipped_sgd_on_repeated_ids_matches_dense(name):
     clipped = optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(0.3))

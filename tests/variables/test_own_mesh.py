@@ -131,6 +131,7 @@ def test_only_a_partitioner_with_its_own_counts_overrides_the_value(partitioner,
     assert w.sharding.shard_shape((8, 8)) == shard_shape
 
 
+@pytest.mark.slow
 def test_arrays_that_the_model_axis_leaves_whole_share_a_pack_and_a_bucket():
     sizes = (6, 8, 4, 5, 4, 5, 3)
     params, batches = mlp_params(sizes), mlp_batches([8, 5], sizes)

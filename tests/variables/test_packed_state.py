@@ -224,7 +224,6 @@ def _check_rewrites(rewrites, scalar):
     shapes = [(2, 3), (2, 3), (), (1,), (4,), (3, 1, 2), (), (2, 2)]
     want = [jnp.asarray(rng.integers(-9, 9, shape), "f4") for shape in shapes]
     v = variable(strategy, want)
-    assert len(v._storage.buffers) == 1  # All eight arrays are in one pack.
 
     def rewritten(xs, s):
         for rewrite in rewrites:
@@ -235,6 +234,7 @@ def _check_rewrites(rewrites, scalar):
         v.assign(rewritten(v.value, s))
 
     strategy.run(step, (scalar,))
+    assert len(v._storage.buffers) == 1  # All eight arrays are in one pack.
     for got, x in zip(v.numpy(), jax.jit(rewritten)(want, scalar), strict=True):
         np.testing.assert_array_equal(got, x, strict=True)
         np.testing.assert_array_equal(np.signbit(got), np.signbit(x))

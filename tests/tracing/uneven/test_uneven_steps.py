@@ -152,6 +152,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replicas", [3, 8])
 @pytest.mark.parametrize("name", MODELS)
 def test_collectives_inside_transformations_and_their_gradients(name, replicas):
