@@ -1,7 +1,6 @@
 """The state of one pass over each worker's dataset, from which the dispatcher takes batches."""
 
 import asyncio
-import copy
 import dataclasses
 import functools
 import time
@@ -56,12 +55,16 @@ class Epoch:
                 self._end(share)
             elif host := self._choose_host(share):
                 share.is_running = True
-                share.calls += [copy.copy(self.call) for _ in range(size - len(share.calls))]
+                share.calls += [self._new_call() for _ in range(size - len(share.calls))]
                 place = EpochPosition(self._dataset, self.token, share.worker, len(share.results))
                 finish = functools.partial(self._finish, share)
                 yield PendingBatch(f"epoch {self.token}", share.calls, finish, host, place)
         if not self._unfinished:
             self.ended.set()
+
+    def _new_call(self) -> Call:
+        call = self.call  # `copy.copy` would cost several times as much.
+        return Call(call.function, call.arguments, call.nbytes, call.kind, call.outcome)
 
     def _finish(
         self, share: _DatasetShare, results: list[bytes], error: Exception | None, exhausted: bool
