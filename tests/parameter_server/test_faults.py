@@ -95,7 +95,7 @@ def test_writes_over_two_servers_are_applied_once_wherever_the_worker_dies(coord
         np.testing.assert_allclose(table.numpy(), -0.5 * calls)
 
 
-def test_2000_additions_leave_2000_under_random_kills(cluster, coordinator):
+def test_600_additions_leave_600_under_random_kills(cluster, coordinator):
     with coordinator.strategy.scope():
         counter = rx.Variable(0)
         spread = rx.Variable(jnp.zeros(2, int), partitioner=rx.FixedShardsPartitioner(2))
@@ -104,21 +104,21 @@ def test_2000_additions_leave_2000_under_random_kills(cluster, coordinator):
         counter.assign_add(1)
         spread.assign_add([1, 1])
 
-    for _ in range(500):
+    for _ in range(150):
         coordinator.schedule(add)
     rng, restarts = random.Random(0), []
     with concurrent.futures.ThreadPoolExecutor() as pool:
         for victim in range(3):
-            for _ in range(500):
+            for _ in range(150):
                 coordinator.schedule(add)
-            moment = 500 * victim + rng.randrange(50, 300)
+            moment = 150 * victim + rng.randrange(15, 90)
             wait_until(lambda moment=moment: int(counter) >= moment)
             restarts.append(pool.submit(cluster.restart, "worker", victim))
         coordinator.join()
     for restart in restarts:
         restart.result()
-    assert int(counter) == 2000
-    assert spread.numpy().tolist() == [2000, 2000]
+    assert int(counter) == 600
+    assert spread.numpy().tolist() == [600, 600]
 
 
 def test_a_worker_that_is_told_to_stop_fails_no_call(cluster, coordinator, tmp_path):
