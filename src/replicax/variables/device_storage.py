@@ -187,6 +187,11 @@ class DeviceStorage(BufferStorage):
     def html(self, name: str, structure: Structure) -> str | None:
         return views.variable_html(name, structure, self) if jax_compat.is_eager() else None
 
+    def release(self) -> None:
+        # An optimizer state's plan and first value refer to the Variables that it trains.
+        self.plan, self.deferred = (lambda _: ()), None
+        super().release()
+
     def relocated(self, relocation: Relocation) -> "DeviceStorage":
         source, target, stand_ins = relocation
         if self.owner is source and self not in stand_ins:
