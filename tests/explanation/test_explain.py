@@ -67,7 +67,8 @@ def test_the_step_lowers_for_cuda(partitioner):
     _w, step = trainer(strategy, mlp_params())
     (batch,) = strategy.distribute_dataset(mlp_batches([13]))
     program = strategy._program(step, Arguments((batch,), None))
-    exported = jax.export.export(program.compiled, platforms=["cuda"])(*program.input_types())
+    to_write, to_read, args = program.input_types()
+    exported = jax.export.export(program.compiled, platforms=["cuda"])(to_write, to_read, *args)
     assert (exported.platforms, exported.nr_devices) == (("cuda",), 8)
     assert ("reduce_scatter" if partitioner else "all_reduce") in exported.mlir_module()
 

@@ -9,7 +9,7 @@ import pytest
 
 import replicax as rx
 from replicax.core.mesh import ReplicaMesh
-from replicax.explanation.explain import program_on
+from replicax.explanation.arguments import program_on
 
 STRATEGIES = {
     "none": rx.get_strategy,

@@ -70,6 +70,7 @@ class ContextFields(TypedDict, total=False):
     in_scope: bool
     replica: ReplicaInStep | None
     merging: bool
+    global_view: bool
     trace_state: TraceInProgress | None
     update_device: Device | None
     colocated_with: object
@@ -83,6 +84,7 @@ class ExecutionContext(threading.local):
     in_scope: bool = False  # The strategy comes from a `with` block, not from `set_strategy`.
     replica: ReplicaInStep | None = None  # Set inside a step, but not in its `merge_call`.
     merging: bool = False  # Inside `merge_call`.
+    global_view: bool = False  # Under `strategy.jit`, where one replica sees whole arrays.
     trace_state: TraceInProgress | None = None
     update_device: Device | None = None
     colocated_with: object = None  # The storage beside which new Variables go.

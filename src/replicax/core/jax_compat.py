@@ -250,3 +250,9 @@ def bind_cpu_collectives(ip: str) -> None:
         return xla_bridge.make_cpu_client(gloo)
 
     xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+
+
+def unbound_axis(error: NameError, names: Sequence[str]) -> str | None:
+    """Which of these axes a collective named outside any `shard_map`. Only the text tells."""
+    words = str(error).partition("unbound axis name: ")[2]
+    return next((name for name in names if words.startswith(f"{name}.") or words == name), None)

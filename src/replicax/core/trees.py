@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
+
 
 def describe_tree(tree: Any, leaves: Sequence[str]) -> str:
     """The structure `tree` with these texts for its leaves.
@@ -18,6 +20,17 @@ def describe_tree(tree: Any, leaves: Sequence[str]) -> str:
 def sorted_leaf_order(tree: Any) -> list[int]:
     """The leaves' numbers, in an order that does not depend on how any `OrderedDict` was filled."""
     return _order(tree, itertools.count())
+
+
+def path_names(path: jax.tree_util.KeyPath) -> tuple[str, ...]:
+    """The keys of a path as plain text, so that an attribute equals a dict key of its name."""
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
+def common_ending(one: Sequence[str], other: Sequence[str]) -> int:
+    """The number of keys with which both paths end."""
+    pairs = zip(reversed(one), reversed(other))
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def _keys(tree: Any) -> list[str] | None:

@@ -1,19 +1,17 @@
 """`rx.explain`."""
 
+import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from replicax.core.context import Relocation, entered
-from replicax.core.mesh import ReplicaMesh, outside_user_mesh
-from replicax.core.values import PerReplica, ReplicaSpec
+from replicax.core.mesh import outside_user_mesh
+from replicax.explanation.arguments import program_on
 from replicax.explanation.report import Report
 from replicax.explanation.traffic import collectives_of
 from replicax.strategies.base import Strategy
-from replicax.strategies.merge_values import is_whole_leaf
-from replicax.tracing.arguments import Arguments
 from replicax.tracing.cache import function_name
 from replicax.tracing.program import Program
 from replicax.training.optimizer.backend import UpdateBackendFactory
@@ -51,29 +49,12 @@ def explain(
             "step as `rx.OneDeviceStrategy` does, so explain it under that."
         )
     if topology is None:
-        program = strategy._program(fn, Arguments(args, None))
+        program = program_on(None, strategy, fn, args)
         device = strategy.extended.worker_devices[0]
     else:
         pod = pods.pod_replicas(topology, strategy._replicas)
         program, device = program_on(pod, strategy, fn, args), pod.grid.flat[0]
     return _report(function_name(fn), program, pods.capacity_bytes(device, topology is None))
-
-
-def program_on(pod: ReplicaMesh, strategy: Strategy, fn: Any, args: Sequence[Any]) -> Program:
-    """The step's program as it would be if the strategy had these replicas."""
-
-    def moved(leaf: Any) -> Any:
-        if not isinstance(leaf, PerReplica):
-            return leaf
-        shape = leaf._spec.padded_shape
-        stacked = jax.ShapeDtypeStruct((pod.size, *shape), leaf.dtype)
-        return ReplicaSpec.of(pod, [shape] * pod.size, leaf.dtype).wrap(stacked)
-
-    arguments = Arguments(jax.tree.map(moved, tuple(args), is_leaf=is_whole_leaf), None)
-    if strategy._as_current is None:
-        return Strategy(pod)._build_program(fn, arguments)
-    with entered(relocation=Relocation(strategy._replicas, pod, {})):
-        return strategy._build_program(fn, arguments)
 
 
 def _bytes_per_device(types: Any) -> int:
@@ -84,7 +65,7 @@ def _bytes_per_device(types: Any) -> int:
 def _report(name: str, program: Program, capacity: int | None) -> Report:
     replicas, notes = program.replicas, []
     written, read, inputs = program.input_types()
-    traced = program.compiled.trace(written, read, inputs)
+    traced = program.traced()
     try:
         memory: Any = traced.lower().compile().memory_analysis()
         temporaries = memory.temp_size_in_bytes
@@ -98,7 +79,7 @@ def _report(name: str, program: Program, capacity: int | None) -> Report:
     if replicas.other_axes:
         notes.append(f"Not listed: what the compiler adds for the axes {replicas.other_axes}.")
     input_bytes, devices = _bytes_per_device(inputs), list(replicas.grid.flat)
-    return Report(
+    report = Report(
         step=name,
         device_kind=devices[0].device_kind,
         num_devices=len(devices),
@@ -112,3 +93,6 @@ def _report(name: str, program: Program, capacity: int | None) -> Report:
         collectives=collectives_of(traced.jaxpr, replicas),
         notes=tuple(notes),
     )
+    if report.fits is False and program.memory_advice:
+        return dataclasses.replace(report, notes=(*notes, program.memory_advice))
+    return report

@@ -69,7 +69,8 @@ class StepLayout:
 
         replicas = self.replicas
         if replicas.size == 1:
-            return jax.make_array_from_callback(shape, replicas.replicated, lambda _: padded(0))
+            # Either sharding is whole. That of rows tells `strategy.jit` that this is a batch.
+            return jax.make_array_from_callback(shape, replicas.split, lambda _: padded(0))
 
         def on_device(index: Any) -> Any:
             return padded(index[0].start)[None]

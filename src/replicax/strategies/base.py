@@ -2,13 +2,21 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 import jax
+from jax.sharding import PartitionSpec
 
 from replicax.collectives.group import Group
 from replicax.core import arrays
-from replicax.core.context import ContextFields, StrategyInScope, current, entered_for_tracing
+from replicax.core.context import (
+    ContextFields,
+    StrategyInScope,
+    current,
+    entered,
+    entered_for_tracing,
+)
+from replicax.core.counts import require_count
 from replicax.core.enums import ReduceOp
 from replicax.core.mesh import AxisName, ReplicaMesh
 from replicax.core.trees import describe_tree
@@ -18,13 +26,17 @@ from replicax.inputs.dataset import DistributedDataset, from_function, from_glob
 from replicax.inputs.options import InputContext, InputOptions
 from replicax.strategies import merge_values, results
 from replicax.strategies.extended import StrategyExtended
+from replicax.strategies.jit import JitOptions, JitStep, check_batch_spec
+from replicax.strategies.jit_loops import jit_step_of, run_jit_steps
 from replicax.strategies.replica_context import ReplicaContext, require_argument_list
 from replicax.strategies.steps import run_steps
 from replicax.strategies.views import strategy_html
 from replicax.tracing.arguments import Arguments
 from replicax.tracing.cache import ProgramCache
+from replicax.tracing.global_view.arguments import Selection
 from replicax.tracing.program import Program
 from replicax.tracing.step import build_step
+from replicax.variables import placed_trees
 from replicax.variables.buffers import BufferStorage
 from replicax.variables.owner import VariableOwner
 from replicax.variables.partitioners import Partitioner, require_partitioner
@@ -32,6 +44,8 @@ from replicax.variables.partitioners import Partitioner, require_partitioner
 if TYPE_CHECKING:
     from replicax.cluster.resolvers import ClusterResolver
 
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 _reduce_op = functools.cache(ReduceOp)
 
 
@@ -75,6 +89,7 @@ class Strategy(VariableOwner):
         self._cluster_resolver = cluster_resolver
         self._programs = ProgramCache()
         self._loops = ProgramCache()
+        self._global_programs = ProgramCache()
 
     @property
     def num_replicas_in_sync(self) -> int:
@@ -113,6 +128,8 @@ class Strategy(VariableOwner):
 
     @property
     def _group(self) -> Group:
+        if current.global_view and current.strategy is self:
+            return Group(self._replicas.axis_name, 1, 1)
         return Group.of(self._replicas)
 
     @property
@@ -193,7 +210,93 @@ class Strategy(VariableOwner):
         [6, 6, 3]
         """
         self._require_cross_replica("run_steps")
+        steps = require_count("steps", steps, 1)
+        if not isinstance(iterator, Iterator):
+            raise TypeError(
+                f"`run_steps` needs an iterator, but got a {type(iterator).__name__}. Make one "
+                "with `iter(dataset)`, once, and pass it to each call."
+            )
+        if (step := jit_step_of(fn)) is not None:
+            return run_jit_steps(step, fn, iterator, steps)
         return run_steps(fn, iterator, steps, self._program, self._loops)
+
+    @overload
+    def jit(self, fn: Callable[_P, _R], **options: Any) -> Callable[_P, _R]: ...
+    @overload
+    def jit(self, **options: Any) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]: ...
+    def jit(  # type: ignore[misc]
+        self,
+        fn: Callable[..., Any] | None = None,
+        *,
+        static_argnums: int | Iterable[int] = (),
+        static_argnames: str | Iterable[str] = (),
+        donate_argnums: int | Iterable[int] = (),
+        donate_argnames: str | Iterable[str] = (),
+        batch_spec: PartitionSpec | None = None,
+    ) -> Any:
+        """Compiles a step that was written for one device, to run on all. Also a decorator.
+
+        Use it in place of `jax.jit`, `nnx.jit` or `eqx.filter_jit`. The step sees a distributed
+        batch as whole arrays of its true rows. NNX objects among the arguments are updated in
+        place. State comes out sharded as it went in, and other results are whole on every host.
+        On several hosts, all must call the step.
+
+        Args:
+            fn: The step.
+            static_argnums: Positions of arguments that are hashable settings, as in `jax.jit`.
+            static_argnames: The same, by name.
+            donate_argnums: Positions of arguments whose memory the results may take over.
+            donate_argnames: The same, by name.
+            batch_spec: How batches lie on the mesh, such as `P("data", "sequence")`. By default
+                their rows lie along the replicas.
+
+        Returns:
+            The compiled step.
+
+        >>> strategy = rx.MirroredStrategy(jax.devices()[:2])
+        >>> (batch,) = strategy.distribute_dataset([np.array([1.0, 2.0, 6.0])])
+        >>> float(strategy.jit(jnp.mean)(batch))
+        3.0
+        """
+        if batch_spec is not None:
+            check_batch_spec(batch_spec, self._replicas)
+
+        def decorate(fn: Callable[..., Any]) -> JitStep:
+            if not callable(fn):
+                raise TypeError(f"`jit` needs a function, but got {fn!r:.80}. Do not call it.")
+            static = Selection.of(fn, "static", static_argnums, static_argnames)
+            donated = Selection.of(fn, "donate", donate_argnums, donate_argnames)
+            return JitStep(self, fn, JitOptions(static, donated, batch_spec))
+
+        return decorate if fn is None else decorate(fn)
+
+    def place(self, tree_or_function: Any) -> Any:
+        """Lays out a model or an optimizer's state by the strategy's partitioner, for `jit`.
+
+        An optimizer's state follows its parameters. Shardings and Flax annotations that arrays
+        come with are kept. On several hosts, all must call it, and they get the chief's values.
+
+        Args:
+            tree_or_function: A pytree, an NNX object, or a function of no arguments that makes
+                one. From a function, each device computes only its own shards.
+                `jax.ShapeDtypeStruct`s stay abstract, and get a sharding for `rx.explain`.
+
+        Returns:
+            The same tree with new arrays. NNX objects are updated in place.
+
+        >>> strategy = rx.MirroredStrategy(variable_partitioner=rx.FullyShardedPartitioner())
+        >>> params = strategy.place(lambda: {"w": jnp.ones((3, 16))})
+        >>> params["w"].addressable_shards[0].data.shape
+        (3, 2)
+        """
+        self._require_cross_replica("place")
+        if current.trace_state is not None:
+            raise RuntimeError("`place` is called inside an `rx.function`. Call it beforehand.")
+        return placed_trees.place(tree_or_function, self._variable_partitioner, self._replicas)
+
+    def _global_context(self) -> ContextFields:
+        with entered(strategy=self._as_current, global_view=True):
+            return {**self._step_context(), "global_view": True}
 
     def _program(self, fn: Callable[..., Any], arguments: Arguments) -> Program:
         return self._programs.program(fn, arguments, self._build_program)

@@ -9,7 +9,6 @@ import numpy as np
 from jax import lax
 
 from replicax.core import arrays
-from replicax.core.counts import require_count
 from replicax.core.mesh import ReplicaMesh, cached_per_mesh, outside_user_mesh
 from replicax.core.values import PerReplica, ReplicaSpec
 from replicax.inputs import stacks
@@ -28,12 +27,6 @@ def run_steps(
     loops: ProgramCache,
 ) -> Any:
     """Runs one loop, cached in `loops`, for each group of steps with the same shapes."""
-    steps = require_count("steps", steps, 1)
-    if not isinstance(iterator, Iterator):
-        raise TypeError(
-            f"`run_steps` needs an iterator, but got a {type(iterator).__name__}. Make one with "
-            "`iter(dataset)`, once, and pass it to each call."
-        )
     groups, raise_error = stacks.take(iterator, steps)
     # All are traced before any runs, so that a step that cannot be traced changes nothing.
     programs = [step_program(fn, group.example) for group in groups]
@@ -51,7 +44,7 @@ def run_steps(
     if sizes == (groups[0].length,):
         return first.results.build(parts[0])
     joined = _joiner(first.replicas)([list(map(_unwrap, part)) for part in parts], sizes)
-    return first.results.build(list(map(_wrap, joined, first.result_kinds)))
+    return first.results.build(list(map(as_per_replica, joined, first.result_kinds)))
 
 
 def _run_group(
@@ -59,7 +52,7 @@ def _run_group(
 ) -> list[Any]:
     """Each array of the results, stacked. Entries past the last step are zeros."""
     kinds, length = group.example.array_kinds, group.length
-    inputs = list(map(_wrap, group.stacked(), kinds))
+    inputs = list(map(as_per_replica, group.stacked(), kinds))
     # The count is traced, so that data that ends early needs no program of its own.
     arguments = Arguments((inputs, np.int32(group.size)), None)
 
@@ -75,7 +68,9 @@ def _run_group(
             ]
 
         empty = [_empty_stack(kind, length) for kind in step.result_kinds]
-        return list(map(_wrap, lax.fori_loop(0, count, one_step, empty), step.result_kinds))
+        return list(
+            map(as_per_replica, lax.fori_loop(0, count, one_step, empty), step.result_kinds)
+        )
 
     def build(*_: object) -> Program:
         loop.__name__ = f"{function_name(fn)}_{length}_times"
@@ -91,7 +86,7 @@ def _empty_stack(kind: Any, length: int) -> jax.Array:
     return lax.with_sharding_constraint(jnp.zeros(shape, kind.dtype), kind.replicas.split)
 
 
-def _wrap(stack: jax.Array, kind: object) -> jax.Array | PerReplica:
+def as_per_replica(stack: jax.Array, kind: object) -> jax.Array | PerReplica:
     """A stack of values of this kind, as a PerReplica if they are."""
     if not isinstance(kind, ReplicaSpec):
         return stack

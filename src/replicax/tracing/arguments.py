@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -23,6 +23,8 @@ class Shared:
     dtype: Any
     weak_type: bool
     spec: Any  # Its PartitionSpec, if it is sharded over a mesh of several axes.
+    sharding: jax.NamedSharding | None = None  # Under `strategy.jit`, the one that it keeps.
+    is_donated: bool = False
 
     def __str__(self) -> str:
         return arrays.describe(self.shape, self.dtype)
@@ -69,7 +71,7 @@ class Arguments:
                 found.append(array)
         self.arrays = found
         self.kinds = tuple(kinds)
-        self.signature = (self.tree, self.kinds)
+        self.signature: tuple[Hashable, tuple[Any, ...]] = (self.tree, self.kinds)
 
     def _classify(self, leaf: Any, index: int) -> tuple[Any, Any]:
         if type(leaf) in (int, float, complex):

@@ -126,8 +126,8 @@ class ProgramCache:
             for i, (old, new) in enumerate(zip(kinds, arguments.kinds))
             if old != new
         ]
-        if tree != arguments.tree:
-            changes = [f"the structure was {tree} and is now {arguments.tree}"]
+        if tree != arguments.signature[0]:
+            changes = [f"the structure was {tree} and is now {arguments.signature[0]}"]
         warn(
             f"`{function_name(fn)}` has been traced and compiled {_SIGNATURES_BEFORE_WARNING} "
             "times, for ever new shapes or static arguments (retracing): "

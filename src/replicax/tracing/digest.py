@@ -69,7 +69,8 @@ def _trace_checksum(trace: Trace, replicas: ReplicaMesh) -> int:
 def _communicates(trace: Trace, replicas: ReplicaMesh) -> bool:
     """Whether the program has collectives, its own or those that the compiler adds."""
     return (
-        bool(replicas.other_axes)
+        trace.is_global
+        or bool(replicas.other_axes)
         or any(layout.sharded_dims for storage in trace.storages for layout in storage.layouts)
         or any(jaxprs.is_collective(e, replicas.axes) for e in jaxprs.all_equations(trace.jaxpr))
     )

@@ -7,13 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
 from replicax.core import jax_compat, pacing
 from replicax.core.context import current
 from replicax.core.mesh import ReplicaMesh, outside_user_mesh, sharding_of
 from replicax.core.values import Mirrored, ReplicaSpec
-from replicax.tracing.arguments import Arguments
+from replicax.tracing.arguments import Arguments, Shared
 from replicax.tracing.trace import Trace
 from replicax.variables.buffers import BufferStorage
 from replicax.variables.layout import Layout
@@ -28,7 +29,7 @@ Body = Callable[
 
 
 class Program:
-    """Calls one `jax.jit` of (buffers to write, to read, arguments), and donates the first."""
+    """Calls one `jax.jit` of (buffers to write, to read, *arguments), and donates the first."""
 
     def __init__(
         self,
@@ -64,11 +65,23 @@ class Program:
 
         self._name = name
         self.argument_types = list(map(self._type, arguments.array_kinds, arguments.arrays))
+        self._shardings = [x.sharding for x in self.argument_types]
         self._shared = [
-            (i, self.argument_types[i].sharding)
-            for i, kind in enumerate(arguments.array_kinds)
-            if not isinstance(kind, ReplicaSpec)
+            i for i, kind in enumerate(arguments.array_kinds) if isinstance(kind, Shared)
         ]
+        self._donated = [
+            i
+            for i, kind in enumerate(arguments.array_kinds)
+            if isinstance(kind, Shared) and kind.is_donated
+        ]
+        # What to do if the step does not fit a device.
+        self.memory_advice = ""
+        is_sharded = any(y.sharded_dims for storage in trace.storages for y in storage.layouts)
+        if is_sharded and not (trace.is_global or trace.unshards):
+            self.memory_advice = (
+                "Under `strategy.run`, `.value` gathers a whole Variable on each device. Use "
+                "`strategy.jit`, or read `.local` and call `rx.unshard` on one layer at a time."
+            )
         jit = self._jit(on_buffers or _unpacking(body), wrappers)
         self.compiled = self._nested = jit()
         if replicas.platform == "cpu" and trace.unshards:
@@ -83,20 +96,25 @@ class Program:
     def _jit(self, body: Body, wrappers: Sequence[Any]) -> Callable[..., Any]:
         written, places, replicas = self.written, _places(self.written + self.read), self.replicas
 
-        def program(to_write: Any, to_read: Any, args: Any) -> tuple[Any, Any]:
+        def program(to_write: Any, to_read: Any, *args: Any) -> tuple[Any, Any]:
             buffers = to_write + to_read
             results, final = body({storage: buffers[place] for storage, place in places}, args)
             return [x for storage in written for x in final[storage]], results
 
         program.__name__ = program.__qualname__ = self._name
-        inputs = tuple([x.sharding for x in types] for types in self.input_types())
+        to_write, to_read, args = ([x.sharding for x in types] for types in self.input_types())
         results = [
-            replicas.split if isinstance(wrapper, ReplicaSpec) else replicas.replicated
+            wrapper
+            if isinstance(wrapper, NamedSharding)
+            else (replicas.split if isinstance(wrapper, ReplicaSpec) else replicas.replicated)
             for wrapper in wrappers
         ]
-        outputs = inputs[0], results
         return functools.partial(
-            jax.jit, program, in_shardings=inputs, out_shardings=outputs, donate_argnums=0
+            jax.jit,
+            program,
+            in_shardings=(to_write, to_read, *args),
+            out_shardings=(to_write, results),
+            donate_argnums=(0, *(i + 2 for i in self._donated)),
         )
 
     @functools.cached_property
@@ -109,7 +127,9 @@ class Program:
             shape = (replicas.size, *kind.padded_shape)
             return jax.ShapeDtypeStruct(shape, kind.dtype, sharding=replicas.split)
         spec = replicas.on_other_axes(replicas.spec_of(sharding_of(array)))
-        sharding = NamedSharding(replicas.mesh, spec) if spec else replicas.replicated
+        sharding = kind.sharding or (
+            NamedSharding(replicas.mesh, spec) if spec else replicas.replicated
+        )
         return jax.ShapeDtypeStruct(
             kind.shape, kind.dtype, sharding=sharding, weak_type=kind.weak_type
         )
@@ -132,7 +152,7 @@ class Program:
         ]
 
     def input_types(self) -> list[Any]:
-        """The types of the three arguments of `compiled`."""
+        """The types of the buffers to write, of those to read, and of the arguments."""
         state = [
             [x for storage in storages for x in self._types(storage, storage.buffer_layouts)]
             for storages in (self.written, self.read)
@@ -141,7 +161,11 @@ class Program:
 
     def lower(self) -> jax.stages.Lowered:
         """The program as JAX hands it to the compiler. It needs no data."""
-        return self.compiled.lower(*self.input_types())
+        return self.traced().lower()
+
+    def traced(self) -> jax.stages.Traced:
+        to_write, to_read, args = self.input_types()
+        return self.compiled.trace(to_write, to_read, *args)
 
     def is_stale(self) -> bool:
         """Whether one of its Variables is gone, so that the function must mean another now."""
@@ -151,9 +175,10 @@ class Program:
             self._releases = VariableStorage.releases
         return False
 
-    def __call__(self, args: list[Any]) -> Any:
+    def __call__(self, args: list[Any], to_place: Sequence[int] | None = None) -> Any:
+        """`to_place` lists the arguments that may lie elsewhere, if the caller knows them."""
         if current.trace_state is None:
-            outputs = self._execute(args)
+            outputs = self._execute(args, to_place)
         else:
             outputs = self._inline(active_trace(), args)
         return self.results.build(
@@ -172,23 +197,31 @@ class Program:
             [x for storage in storages for x in storage.to_buffers(trace_state.read(storage))]
             for storages in (self.written, self.read)
         ]
-        final, outputs = self._nested(*state, args)
+        final, outputs = self._nested(*state, *args)
         for storage, place in _places(self.written):
             trace_state.write(storage, storage.to_arrays(final[place]))
         return outputs
 
-    def _place(self, args: list[Any]) -> None:
-        for i, sharding in self._shared:
-            x = args[i]
+    def _place(self, args: list[Any], numbers: Sequence[int] | None = None) -> None:
+        for i in self._shared if numbers is None else numbers:
+            x, sharding = args[i], self._shardings[i]
+            if numbers is not None and not isinstance(x, jax.Array):
+                # State may start as a number. JAX would compile again once it is an array.
+                x = jnp.asarray(x)
             if (
                 isinstance(x, jax.Array)
                 and not isinstance(x, jax.core.Tracer)
                 and x.sharding != sharding
+                and not (
+                    self.replicas.size == 1
+                    and x.sharding == self.replicas.split
+                    and sharding is self.replicas.replicated
+                )
             ):
                 args[i] = self.replicas.place(x, sharding)
 
     @outside_user_mesh
-    def _execute(self, args: list[Any]) -> list[Any]:
+    def _execute(self, args: list[Any], to_place: Sequence[int] | None = None) -> list[Any]:
         if not jax_compat.is_eager():
             self._require_transformable()
         hosts = self.replicas.hosts
@@ -196,13 +229,18 @@ class Program:
             for storage in self._visitors:  # The hosts agree on their values first.
                 storage.require_value()
                 storage.buffers_to_read(self.replicas)
-            hosts.announce(self._description, [args[i] for i, _ in self._shared])
+            hosts.announce(self._description, [args[i] for i in self._shared])
         if self._shared:
-            self._place(args)
+            self._place(args, to_place)
         if not self._has_run:
             for storage in self._held:
                 storage.require_value()
-        outputs = self._run(args)
+        try:
+            outputs = self._run(args)
+        except jax.errors.JaxRuntimeError as error:
+            if self.memory_advice and "RESOURCE_EXHAUSTED" in str(error):
+                error.add_note(self.memory_advice)
+            raise
         self._has_run = True
         if self._is_paced:
             pacing.keep_pace(outputs[:1] or [s.buffers[:1] for s, _ in self._to_write[:1]])
@@ -230,12 +268,12 @@ class Program:
         to_read = [x for storage in self._to_read for x in storage.buffers_to_read(replicas)]
         to_write = [x for storage, _ in self._to_write for x in storage.buffers_to_donate(replicas)]
         if not to_write:
-            return self.compiled(to_write, to_read, args)[1]
+            return self.compiled(to_write, to_read, *args)[1]
         done: list[Any] = []
         try:
             # With no Python code between the call and the append, Ctrl-C cannot drop the result,
             # which by then is the only copy of the state.
-            done.extend(map(self.compiled, (to_write,), (to_read,), (args,)))
+            done.extend(itertools.starmap(self.compiled, [(to_write, to_read, *args)]))
         finally:
             if done:
                 for storage, place in self._to_write:
@@ -276,4 +314,6 @@ def _unpacking(body: Body) -> Body:
 def _wrapper(wrapper: Any) -> Callable[[Any], Any] | None:
     if isinstance(wrapper, ReplicaSpec):
         return wrapper.wrap
-    return wrapper and (lambda array: Mirrored(array, wrapper))
+    if wrapper is None or isinstance(wrapper, NamedSharding):
+        return None
+    return lambda array: Mirrored(array, wrapper)

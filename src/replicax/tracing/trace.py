@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core as jex
 
 from replicax import jaxprs
@@ -28,7 +29,7 @@ class Results:
     wrappers: tuple[Any, ...]  # For each array: its ReplicaSpec, a Mirrored's devices, or None.
 
     @classmethod
-    def of(cls, result: Any) -> tuple["Results", list[Any]]:
+    def of(cls, result: Any, keeps_weak_types: bool = False) -> tuple["Results", list[Any]]:
         leaves, tree = jax.tree.flatten(result, lambda node: isinstance(node, Mirrored))
         static, wrappers, found = {}, [], []
         for index, leaf in enumerate(leaves):
@@ -41,7 +42,7 @@ class Results:
                 static[index] = leaf
                 continue
             wrappers.append(wrapper)
-            found.append(arrays.strongly_typed(leaf))
+            found.append(jnp.asarray(leaf) if keeps_weak_types else arrays.strongly_typed(leaf))
         return cls(tree, static, tuple(wrappers)), found
 
     def build(self, values: Sequence[Any]) -> Any:
@@ -61,6 +62,7 @@ class Trace:
     results: Results
     storages: tuple[VariableStorage, ...]
     written: tuple[VariableStorage, ...]
+    is_global: bool = False  # It sees whole batches, and XLA adds its collectives.
 
     def split_outputs(
         self, outputs: Sequence[Any]
@@ -128,6 +130,7 @@ def record(
     call: Callable[[Sequence[Any]], Any],
     avals: Sequence[Any],
     new_trace_state: Callable[[], TraceState],
+    keeps_weak_types: bool = False,
     **context: Any,
 ) -> tuple[Trace, TraceState]:
     """Traces `call(arrays)` in a new TraceState, with these fields of the context set."""
@@ -138,7 +141,7 @@ def record(
         trace_state = new_trace_state()
         trace_state.only_in_refs = only_in_refs
         with entered_for_tracing(trace_state=trace_state, **context), trace_state.exits:
-            results, outputs = Results.of(call(inputs))
+            results, outputs = Results.of(call(inputs), keeps_weak_types)
             found.append((trace_state, results))
             return outputs + [
                 x for storage in trace_state.written for x in trace_state.read(storage)

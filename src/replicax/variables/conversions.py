@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from replicax.core import arrays
 from replicax.core.context import current
-from replicax.core.mesh import ReplicaMesh, cached_per_mesh, outside_user_mesh
+from replicax.core.mesh import ReplicaMesh, axis_names_in, cached_per_mesh, outside_user_mesh
 from replicax.variables import shard_ops
 from replicax.variables.layout import Layout
 from replicax.variables.storage import VariableStorage
@@ -73,7 +73,9 @@ def whole_of(stored: jax.Array, layout: Layout, storage: VariableStorage) -> jax
     if current.trace_state is not None:
         if layout.is_stored_as_padded(replicas):
             return arrays.crop_to(stored, layout.shape)
-    elif not layout.is_padded and replicas.hosts.count == 1:
+        if current.global_view:
+            return arrays.crop_to(_retiled(stored, layout, replicas, True), layout.shape)
+    elif not (layout.is_padded or replicas.hosts.count > 1 or current.global_view):
         return padded_view(stored, layout, replicas)
     return over_shards(replicas, shard_ops.gather, layout)(stored)
 
@@ -107,7 +109,29 @@ def _stored_in_function(
 ) -> jax.Array:
     if replicas is None or layout.is_stored_as_padded(replicas):
         return arrays.pad_to(whole, layout.padded_shape)
+    if current.global_view and not layout.per_replica:
+        return _retiled(arrays.pad_to(whole, layout.padded_shape), layout, replicas, False)
     return _distributor(replicas, layout, is_total)(whole)
+
+
+def _retiled(x: jax.Array, layout: Layout, replicas: ReplicaMesh, is_stored: bool) -> jax.Array:
+    """Like `_relabel` inside a trace: from the stored array to the padded one, or back."""
+    padded = layout.sharding(replicas)
+    finer = tuple(name for name in padded.mesh.axis_names if name not in replicas.other_axes)
+    finer = replicas.axes if padded.mesh == replicas.mesh else finer
+    entries = map(axis_names_in, layout.stored_sharding(replicas).spec)
+    stored = PartitionSpec(
+        *(
+            finer + e[len(replicas.axes) :] if e[:1] == replicas.axes[:1] else e or None
+            for e in entries
+        )
+    )
+    given, wanted = (stored, padded.spec) if is_stored else (padded.spec, stored)
+    anywhere = PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * x.ndim)
+    with jax.sharding.use_abstract_mesh(padded.mesh.abstract_mesh):
+        x = jax.lax.with_sharding_constraint(x, anywhere)  # This gives it the finer mesh's type.
+        x = jax.shard_map(lambda x: x, in_specs=given, out_specs=wanted, check_vma=False)(x)
+    return jax.lax.with_sharding_constraint(x, NamedSharding(replicas.mesh, anywhere))
 
 
 @cached_per_mesh

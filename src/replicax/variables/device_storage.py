@@ -118,7 +118,7 @@ class DeviceStorage(BufferStorage):
             and any(layout.per_replica for layout in self.layouts)
             and not _has_own_copy()
         )
-        if is_total and update is not None:
+        if is_total and update is not None and not current.global_view:
             raise ValueError(
                 f"{self.name} is a sum over replicas, so outside a step it can only be set. Add to "
                 "it inside `strategy.run`, or use `variable.assign(variable.value + x)`."
@@ -290,7 +290,8 @@ def storage_on(
 
 
 def _has_own_copy() -> bool:
-    return current.replica is not None or current.update_device is not None
+    is_one_of_many = current.replica is not None or current.update_device is not None
+    return is_one_of_many and not current.global_view
 
 
 def _aggregate(aggregation: VariableAggregation, x: Any, group: Group) -> jax.Array:

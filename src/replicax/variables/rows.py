@@ -89,7 +89,7 @@ def _flag_missing(found: jax.Array, ids: jax.Array, num_rows: int) -> jax.Array:
 def look_up(storage: BufferStorage, ids: jax.Array) -> jax.Array:
     """The rows `ids` of a Variable of one array, in any context."""
     (layout,), replicas = storage.layouts, storage.replicas
-    if not layout.sharded_dims or replicas is None:
+    if not layout.sharded_dims or replicas is None or current.global_view:
         return take(storage.read()[0], ids)
     if current.in_step:
         return take_own(storage.stored_arrays()[0], layout.sharded_dims, replicas, ids)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from replicax.core import arrays
 from replicax.core.operators import ArrayOperators
+from replicax.core.state_tree import is_equinox_module
 from replicax.core.values import PerReplica
 from replicax.variables.layout import Layout
 from replicax.variables.shard import Shard
@@ -16,14 +17,10 @@ from replicax.variables.shard import Shard
 _ARRAY_LIKE = (*arrays.ARRAY_TYPES, jax.ShapeDtypeStruct, PerReplica)
 
 
-def _is_equinox_module(node: Any) -> bool:
-    return any(cls.__module__.startswith("equinox.") for cls in type(node).__mro__)
-
-
 def _numbers_are_arrays(tree: Any) -> Iterator[bool]:
     """For each leaf: False inside an Equinox module, where a Python number is a setting."""
-    for node in jax.tree.leaves(tree, lambda x: arrays.is_number_list(x) or _is_equinox_module(x)):
-        if _is_equinox_module(node):
+    for node in jax.tree.leaves(tree, lambda x: arrays.is_number_list(x) or is_equinox_module(x)):
+        if is_equinox_module(node):
             yield from (False for _ in jax.tree.leaves(node, arrays.is_number_list))
         else:
             yield True

@@ -103,14 +103,14 @@ class ServerProgram(Program):
         return self._plan.program.lower()
 
     @outside_user_mesh
-    def _execute(self, args: list[Any]) -> list[Any]:
+    def _execute(self, args: list[Any], to_place: Sequence[int] | None = None) -> list[Any]:
         if not jax_compat.is_eager():
             self._require_transformable()
         program, inbox, pulls, pushes = self._plan
         with self._channel.running():
             inbox.buffers = pull(self._channel.servers, pulls)
             try:
-                outputs = program._execute(args)
+                outputs = program._execute(args, to_place)
             finally:
                 inbox.buffers = None
                 jax_compat.wait_for_callbacks()

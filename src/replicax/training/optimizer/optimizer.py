@@ -116,7 +116,7 @@ class Optimizer:
                 table's may be an `IndexedSlices`.
             **extra_args: They go to Optax, and must be the same on all replicas.
         """
-        if current.replica is None or not current.in_step:
+        if current.replica is None or not (current.in_step or current.global_view):
             self._apply_outside_step(grads, extra_args)
             return
         parameters = self._parameters

@@ -6,11 +6,14 @@ from typing import Any
 import jax
 from jax.typing import DTypeLike
 
+from replicax.core.context import current
+from replicax.core.mesh import default_replicas
 from replicax.training.optimizer import gradients, sparse
 from replicax.training.optimizer.parameters import Parameters
 from replicax.training.optimizer.partitioning import LocalShard, run_on_shards, whole_type
 from replicax.training.optimizer.state import StateForm
 from replicax.variables import rows
+from replicax.variables.layout import Layout
 from replicax.variables.storage import VariableStorage
 from replicax.variables.trace_state import active_trace
 
@@ -24,16 +27,18 @@ def apply_update(
     wire_dtype: DTypeLike | None,
 ) -> None:
     """`update` maps summed gradients, parameters and `state_storages`' arrays to the new two."""
-    trace_state, count = active_trace(), len(local)
-    replicas = trace_state.replicas
+    count = len(local)
     parameter_storages = [variable._storage for variable in parameters.variables]
-    by_variable = [trace_state.read(storage) for storage in parameter_storages]
-    old = parameters.select(by_variable) + [
-        x for storage in state_storages for x in trace_state.read(storage)
-    ]
-    layouts = parameters.layouts() + [
-        layout for storage in state_storages for layout in storage.layouts
-    ]
+    layouts = parameters.layouts() + [y for storage in state_storages for y in storage.layouts]
+    read: Callable[[VariableStorage], list[Any]]
+    write: Callable[[VariableStorage, list[Any]], None]
+    if current.global_view:  # The update is that of one device, and XLA shards it.
+        replicas, layouts = default_replicas(), [Layout(y.shape, y.dtype) for y in layouts]
+        read, write = (lambda storage: storage.read()), (lambda storage, x: storage.write(x, None))
+    else:
+        replicas, read, write = active_trace().replicas, active_trace().read, active_trace().write
+    by_variable = list(map(read, parameter_storages))
+    old = parameters.select(by_variable) + [x for storage in state_storages for x in read(storage)]
     sharded = [layout.sharded_dims for layout in layouts]
     owners = [*range(count), *form.owners]
     owners += [None] * (len(old) - len(owners))
@@ -70,9 +75,9 @@ def apply_update(
     for v, i in parameters.places:
         by_variable[v][i] = next(remaining)
     for storage, values in zip(parameter_storages, by_variable):
-        trace_state.write(storage, values)
+        write(storage, values)
     for storage in state_storages:
-        trace_state.write(storage, [next(remaining) for _ in storage.layouts])
+        write(storage, [next(remaining) for _ in storage.layouts])
 
 
 def _wait_for_all(shards: Sequence[LocalShard]) -> None:
