@@ -27,6 +27,7 @@ from replicax.core.pickling import pickle_code
 def no_cluster_in_the_environment():
     """Hides the cluster that the tests may be running on, and lets a test write `os.environ`."""
     prefixes = ("TF_CONFIG", "SLURM_", "TPU_WORKER_", "CUDA_VISIBLE", "REPLICAX_")
+    prefixes += ("OMPI_", "PMI", "JOB_COMPLETION", "SM_", "JAX_COORDINATOR", "WORLD_SIZE")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
     with unittest.mock.patch.dict(os.environ, kept, clear=True):
         yield

@@ -6,6 +6,8 @@ from typing import Any
 import jax
 
 from replicax.cluster import hardware
+from replicax.cluster.launchers import RankResolver
+from replicax.cluster.resolvers import ClusterResolver
 from replicax.cluster.roles import training_hosts
 from replicax.cluster.slurm import SlurmClusterResolver
 from replicax.cluster.tf_config import EVALUATOR
@@ -57,8 +59,8 @@ def choose_strategy() -> tuple[type[Strategy], dict[str, Any], str]:
         listed = {"tpu_cluster_resolver": resolver} if members else {}
         return TPUStrategy, listed, "this machine has TPU chips"
     if members:
-        source = "the Slurm step" if isinstance(resolver, SlurmClusterResolver) else "TF_CONFIG"
-        return MultiWorkerMirroredStrategy, options, f"{source} has {len(members.names)} tasks"
+        why = f"{_source(resolver)} has {len(members.names)} tasks"
+        return MultiWorkerMirroredStrategy, options, why
     if evaluates:
         return MultiWorkerMirroredStrategy, options, "this task is an evaluator, which works alone"
     if jax.distributed.is_initialized():
@@ -68,3 +70,9 @@ def choose_strategy() -> tuple[type[Strategy], dict[str, Any], str]:
     if len(devices) > 1:
         return MirroredStrategy, {}, f"{why} devices"
     return OneDeviceStrategy, {"device": devices[0]}, f"{why} device"
+
+
+def _source(resolver: ClusterResolver) -> str:
+    if isinstance(resolver, RankResolver):
+        return f"the job of {resolver.launcher}"
+    return "the Slurm step" if isinstance(resolver, SlurmClusterResolver) else "TF_CONFIG"

@@ -51,7 +51,8 @@ def all_reduce(
         final_op: "Id", or "Div" to divide by `group_size`. Integers are rounded toward zero.
         subdiv_offsets: Ignored.
         communication_hint: "auto", "ring" or "nccl". XLA picks the algorithm.
-        timeout: Ignored.
+        timeout: Between processes, the seconds after which a late one raises `TimeoutError` on
+            all. With 0 the job's `stuck_timeout` holds. Inside a step it has no effect.
 
     >>> strategy = rx.MirroredStrategy(jax.devices()[:4])
     >>> def in_pairs():
@@ -65,7 +66,7 @@ def all_reduce(
     offsets_are_ints = isinstance(subdiv_offsets, Sequence) and all(map(_is_int, subdiv_offsets))
     if not offsets_are_ints:
         raise TypeError(f"`subdiv_offsets` must be a list of ints, but is {subdiv_offsets!r}.")
-    group = _group(group_size, group_key, instance_key, communication_hint)
+    group = _group("all_reduce", group_size, group_key, instance_key, communication_hint, timeout)
     keys = (group_key, instance_key)
     return _map(functools.partial(_reduced, op, divides, group, group_size, keys), t, group)
 
@@ -103,9 +104,10 @@ def all_gather(
         group_key: Names the group.
         instance_key: Names this operation.
         communication_hint: "auto", "ring" or "nccl". XLA picks the algorithm.
-        timeout: Ignored.
+        timeout: Between processes, the seconds after which a late one raises `TimeoutError` on
+            all. With 0 the job's `stuck_timeout` holds. Inside a step it has no effect.
     """
-    group = _group(group_size, group_key, instance_key, communication_hint)
+    group = _group("all_gather", group_size, group_key, instance_key, communication_hint, timeout)
 
     def gathered(x: jax.Array) -> jax.Array:
         if group is None:
@@ -142,11 +144,15 @@ def broadcast_send(
         group_key: Names the group.
         instance_key: Names this operation.
         communication_hint: "auto", "ring" or "nccl". XLA picks the algorithm.
-        timeout: Ignored.
+        timeout: Between processes, the seconds after which a late one raises `TimeoutError` on
+            all. With 0 the job's `stuck_timeout` holds. Inside a step it has no effect.
         source: The sender's place in the group, inside a step.
     """
-    group, x = _group(group_size, group_key, instance_key, communication_hint), _array(t)
+    x = _array(t)
     _require_type(x, shape, dtype, "broadcast_send")
+    group = _group(
+        "broadcast_send", group_size, group_key, instance_key, communication_hint, timeout
+    )
     if group is None:
         return between_hosts.broadcast(x, shape, x.dtype, group_size, (group_key, instance_key))
     sent = ops.broadcast(x, group, replica_context.checked_source(source, group.size))
@@ -179,9 +185,12 @@ def broadcast_recv(
         group_key: Names the group.
         instance_key: Names this operation.
         communication_hint: "auto", "ring" or "nccl". XLA picks the algorithm.
-        timeout: Ignored.
+        timeout: Between processes, the seconds after which a late one raises `TimeoutError` on
+            all. With 0 the job's `stuck_timeout` holds. Inside a step it has no effect.
     """
-    group = _group(group_size, group_key, instance_key, communication_hint)
+    group = _group(
+        "broadcast_recv", group_size, group_key, instance_key, communication_hint, timeout
+    )
     if group is None:
         keys = (group_key, instance_key)
         return between_hosts.broadcast(None, shape, _canonical(dtype), group_size, keys)
@@ -233,8 +242,10 @@ def _array(t: Any) -> jax.Array:
     return jnp.asarray(arrays.as_array(t, "The value given to the collective"))
 
 
-def _group(size: Any, group_key: Any, instance_key: Any, hint: Any) -> Group | None:
-    """The replicas that take part; None where processes do."""
+def _group(
+    caller: str, size: Any, group_key: Any, instance_key: Any, hint: Any, timeout: Any
+) -> Group | None:
+    """The replicas that take part; None where processes do, once all of them are here."""
     for name, value in {
         "group_size": size,
         "group_key": group_key,
@@ -247,6 +258,10 @@ def _group(size: Any, group_key: Any, instance_key: Any, hint: Any) -> Group | N
             )
     _choice("communication_hint", hint, ("auto", "ring", "nccl"))
     if size > 0 and current.replica is None and current.trace_state is None and startup.has_peers():
+        is_number = isinstance(timeout, numbers.Real) and not isinstance(timeout, bool)
+        if timeout is not None and not (is_number and timeout >= 0):
+            raise ValueError(f"`timeout` must be seconds, or 0 for no limit, but is {timeout!r}.")
+        between_hosts.await_processes(caller, float(timeout or 0))
         return None
     whole = require_replica_context()._group
     if size < 1 or whole.total % size:

@@ -126,6 +126,26 @@ def test_tpu_hosts_from_kubernetes():
         rx.TPUClusterResolver("grpc://t.invalid:8470")
 
 
+def test_a_tpu_host_with_two_processes(tmp_path):
+    os.environ.update(TPU_WORKER_HOSTNAMES="a,b", TPU_WORKER_ID="3")
+    os.environ["TPU_PROCESS_ADDRESSES"] = "a:8471,a:8472,b:8471,b:8472"
+    assert rx.TPUClusterResolver().master() == "b:8483"
+    (tmp_path / "list").write_text("c:1,c:2,c:3,d:1\n")
+    os.environ["TPU_PROCESS_ADDRESSES_PATH"] = str(tmp_path / "list")
+    assert rx.TPUClusterResolver().master() == "d:8482"
+
+
+def test_errors_and_names_that_scripts_for_tensorflow_count_on():
+    with pytest.raises(ValueError, match="no TPU"):
+        rx.TPUClusterResolver.connect()
+    twins = [rx.SimpleClusterResolver(rx.ClusterSpec({"w": {1: f"{host}:1"}})) for host in "ab"]
+    for kind in KeyError, ValueError:
+        with pytest.raises(kind, match="^Two resolvers both list w 1"):
+            rx.UnionResolver(*twins).cluster_spec()
+    os.environ["TF_CONFIG"] = '{"cluster": {"123": ["a:1"]}, "task": {"type": 123, "index": 0}}'
+    assert rx.TFConfigClusterResolver().task_type == "123"
+
+
 def test_timeouts_come_from_arguments_then_the_environment():
     os.environ.update(REPLICAX_STUCK_TIMEOUT="inf", REPLICAX_STARTUP_TIMEOUT="7")
     assert Timeouts.choose(startup=3) == Timeouts(startup=3, stuck=float("inf"))

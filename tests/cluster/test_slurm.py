@@ -7,8 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import replicax as rx
+from replicax.cluster import hardware
 from replicax.cluster.slurm_lists import expand_node_list, expand_task_counts
 from replicax.multihost.startup import default_resolver
+
+
+@pytest.fixture(autouse=True)
+def no_share_of_gpus_yet(monkeypatch):
+    monkeypatch.setattr(hardware, "_narrowed_from", {})
 
 
 def step(rank, nodes, per_node, **others):
@@ -53,7 +59,37 @@ def test_hosts_keep_slurms_order_and_need_no_gpu():
     step(2, "n[9-10]", "2,1")
     resolver = default_resolver()
     assert (resolver.task_type, resolver.task_id) == ("worker", 2)
-    assert resolver.cluster_spec().as_dict() == {"worker": ["n9:8888", "n9:8889", "n10:8888"]}
+    assert resolver.cluster_spec().as_dict() == {"worker": ["n9:61447", "n9:61448", "n10:61447"]}
+
+
+def test_each_job_and_step_has_a_port_of_its_own():
+    step(0, "n1", "2")
+    chiefs = set()
+    for job, number in ("70", "0"), ("70", "1"), ("71", "0"):
+        os.environ.update(SLURM_JOB_ID=job, SLURM_STEP_ID=number)
+        chiefs.add(default_resolver().master())
+    assert len(chiefs) == 3
+    os.environ["JAX_COORDINATOR_PORT"] = "2222"
+    assert default_resolver().master() == "grpc://n1:2222"
+
+
+@pytest.mark.parametrize(
+    ("others", "hosts"),
+    [
+        ({"SLURM_DISTRIBUTION": "cyclic:block"}, "ababa"),
+        ({"SLURM_DISTRIBUTION": "plane", "SLURM_DIST_PLANESIZE": "2"}, "aabba"),
+        ({"SLURM_DISTRIBUTION": "block:cyclic"}, "aaabb"),
+    ],
+)
+def test_ranks_follow_the_distribution(others, hosts):
+    step(0, "a,b", "3,2", **others)
+    tasks = rx.SlurmClusterResolver().cluster_spec().job_tasks("worker")
+    assert "".join(address[0] for address in tasks) == hosts
+
+
+def test_the_shell_of_srun_pty_is_one_process():
+    step(0, "a", "4", SLURM_PTY_PORT="40000")
+    assert not default_resolver().cluster_spec()
 
 
 def test_a_shell_of_a_job_is_one_process():
@@ -70,12 +106,24 @@ def test_a_shell_of_a_job_is_one_process():
         (2, "2,1", {}, "4,5,6,7"),
         (1, "2(x2)", {"SLURM_LOCALID": "0"}, "4,5"),
         (1, "2(x2)", {"SLURM_GPUS_PER_TASK": "4"}, "4,5,6,7"),
+        (1, "2(x2)", {"SLURM_GPUS_PER_TASK": "2", "SLURM_GPU_BIND": "none"}, "6,7"),
+        (1, "2(x2)", {"SLURM_TRES_PER_TASK": "cpu=8,gres/gpu=4"}, "4,5,6,7"),
+        (1, "2(x2)", {"SLURM_TRES_PER_TASK": "cpu=8"}, "6,7"),
+        (1, "2(x2)", {"SLURM_TRES_BIND": "gres/gpu:per_task:4"}, "4,5,6,7"),
+        (
+            1,
+            "2,2",
+            {"SLURM_TRES_PER_TASK": "gres/gpu:2", "SLURM_TRES_BIND": "gres/gpu:none"},
+            "6,7",
+        ),
     ],
 )
 def test_tasks_share_the_gpus_that_slurm_gave(rank, per_node, others, share):
     step(rank, "a,b", per_node, CUDA_VISIBLE_DEVICES="4,5,6,7", **others)
+    rx.SlurmClusterResolver().cluster_spec()
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "4,5,6,7"
     for _ in range(2):  # A second resolver must not split the share again.
-        rx.SlurmClusterResolver().cluster_spec()
+        hardware.keep_gpus(default_resolver()._gpu_share())
         assert os.environ["CUDA_VISIBLE_DEVICES"] == share
 
 

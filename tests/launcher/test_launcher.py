@@ -203,3 +203,16 @@ def test_launch_refuses_bad_arguments():
         rx.launch(os.getpid, workers=1.5)
     with open(__file__, "rb") as file, pytest.raises(TypeError, match="inside the function"):
         rx.launch(lambda: file, workers=1)
+
+
+@pytest.mark.parametrize(("restarts", "goes_on", "status"), [(0, 0, 143), (1, 0, 0), (0, 1, 0)])
+@pytest.mark.slow
+def test_a_preempted_job_is_restarted_or_unfinished(script, capsys, restarts, goes_on, status):
+    path = script(f"""
+from replicax.core.hosts import Hosts
+Hosts().any_asked("SIGTERM", os.environ["REPLICAX_RESTART_COUNT"] == "0")
+if {goes_on}:
+    Hosts().any_asked("SIGTERM", False)
+""")
+    assert main(["launch", "--workers", "1", "--max-restarts", str(restarts), path]) == status
+    assert ("the job was preempted" in capsys.readouterr().err) != goes_on

@@ -74,6 +74,22 @@ def pass_other_arguments(strategy, host):
     strategy.run(lambda rate: rate, args=(0.25 + host,))
 
 
+def mix_its_number_into_a_global_array(strategy, host):
+    with strategy.scope():
+        weight = rx.Variable(1.0)
+    weight.assign(weight.value + host)
+
+
+def mix_its_number_into_the_global_view(strategy, host):
+    double = strategy.jit(lambda x: 2 * x)
+    double(double(1.0) + host)
+
+
+def pass_other_results(strategy, host):
+    both = strategy.jit(lambda x: (x, 2 * x))(1.0)
+    strategy.run(lambda x: x, args=(both[host],))
+
+
 def assign_other_values(strategy, host):
     with strategy.scope():
         rx.Variable(0, name="epoch").assign(40 + host)
@@ -105,6 +121,9 @@ CASES = {
     reduce_a_constant_of_its_own: r"(?s)worker 0: .*worker 1: .*closed-over value",
     write_a_constant_of_its_own: r"(?s)worker 0: .*worker 1: .*closed-over value",
     pass_other_arguments: r"(?s)worker 0: 0.25\n  worker 1: 1.25.*distribute_values_from_function",
+    mix_its_number_into_a_global_array: r"worker 0: 1.0\n  worker 1: 2.0",
+    mix_its_number_into_the_global_view: r"worker 0: 2.0\n  worker 1: 3.0",
+    pass_other_results: r"worker 0: results of earlier calls.*\n  worker 1: results",
     assign_other_values: r"(?s)epoch.*worker 0: 40\n  worker 1: 41",
     make_other_variables: r"worker 0: .*float32\[2\]\n  worker 1: .*float32\[3\]",
     read_other_metrics: r"worker 0: read .*\n  worker 1: read",

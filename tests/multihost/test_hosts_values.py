@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from cluster_tools import wait_until
 from jax.sharding import NamedSharding, PartitionSpec
 
 import replicax as rx
@@ -192,3 +193,38 @@ def test_collectives_between_processes(three_hosts):
         expected = [[2, np.nan], [3, np.nan], 8, host, [1, 2, 2], [True, False], [0, 5]]
         for got, want in zip(found, expected, strict=True):
             np.testing.assert_array_equal(got, want)
+
+
+def test_a_collective_spreads_over_each_hosts_devices(two_hosts):
+    def work(_):
+        host, ops = jax.process_index(), rx.collective_ops
+        rows = np.arange(3 * (host + 1), dtype=np.int32).reshape(-1, 3) + 10 * host
+        keys = ops.all_gather(jax.random.split(jax.random.key(host), 1), 2, 1, 1)
+        assert keys[1] == jax.random.split(jax.random.key(1), 1)[0]
+        return ops.all_reduce(rows[0], 2, 1, 1).tolist(), ops.all_gather(rows, 2, 1, 1).tolist()
+
+    assert two_hosts(work) == [([10, 12, 14], [[0, 1, 2], [10, 11, 12], [13, 14, 15]])] * 2
+
+
+def test_a_late_process_is_named_on_all_and_the_job_goes_on(three_hosts, tmp_path):
+    def work(_):
+        host = jax.process_index()
+        if host == 2:
+            wait_until(lambda: len(list(tmp_path.iterdir())) == 2)
+        with pytest.raises(TimeoutError, match="before worker 2 came"):
+            rx.collective_ops.all_reduce(1, 3, 1, 1, timeout=1 if host == 1 else 0)
+        (tmp_path / str(host)).touch()
+        return int(rx.collective_ops.all_reduce(host, 3, 1, 1, timeout=60))
+
+    assert three_hosts(work) == [3] * 3
+
+
+def test_hosts_of_one_device_reduce_their_plain_values(three_hosts):
+    def work(strategy):
+        own = jax.process_index() + 1.0
+        total = strategy.reduce("SUM", own, axis=None)
+        with pytest.raises(ValueError, match="only once"):
+            strategy.reduce("SUM", total, axis=None)
+        return float(total), float(strategy.reduce("mean", np.full(int(own), own), axis=0))
+
+    assert three_hosts(work) == [(6, pytest.approx(14 / 6))] * 3

@@ -115,3 +115,23 @@ def test_a_program_that_never_ends_is_reported_and_ends_the_job():
 def test_a_job_of_long_steps_is_told_once():
     found = watch(lambda now: [HostStatus(now // 30, running=True)] * 3, 500)
     assert [finding.fatal for _, finding in found] == [False]
+
+
+def test_a_slow_step_is_not_called_a_disagreement():
+    together = [HostStatus(5, running=True)] * 3
+    for statuses in together, [HostStatus(6, running=True), *together[1:]]:
+        texts = [finding.text for _, finding in watch(lambda _, each=statuses: each, 500)]
+        assert "may be healthy" in texts[0]
+        assert not any("same calls" in text or "disagree" in text for text in texts)
+
+
+def test_a_compiler_that_never_ends_is_reported():
+    found = watch(lambda now: [HostStatus(5), *[HostStatus(5, compiling=True)] * 2], 700)
+    assert [(now, finding.fatal) for now, finding in found] == [(300, False), (600, False)]
+    assert "worker 0 and worker 1: is at" in found[0][1].text
+
+
+def test_a_frozen_relay_is_named_and_not_the_hosts_behind_it(monkeypatch):
+    monkeypatch.setenv("REPLICAX_FAN_OUT", "1")
+    ((_, finding),) = watch(lambda now: [HostStatus(), None, None], 50)
+    assert "from worker 0 for" in finding.text

@@ -11,10 +11,12 @@ import jax
 import replicax as rx
 from replicax.auto import choose_strategy
 from replicax.cluster import hardware
+from replicax.cluster.launchers import RankResolver
 from replicax.cluster.roles import join_names
 from replicax.multihost import startup
 
 _VARIABLES = ("JAX_PLATFORMS", "JAX_NUM_CPU_DEVICES", "XLA_FLAGS", *hardware.GPU_VARIABLES)
+_CUDA_13_DRIVER = 580
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,13 +48,16 @@ def _show(label: str, text: str) -> None:
 
 def _describe_cluster(resolver: rx.ClusterResolver) -> str:
     cluster = resolver.cluster_spec()
+    if isinstance(resolver, RankResolver):
+        chief, count = cluster.task_address("worker", 0), cluster.num_tasks("worker")
+        return f"{count} workers, the first at {chief}; this is worker {resolver.task_id}"
     jobs = [
         f"{job} at {join_names(list(filter(None, cluster.job_tasks(job))))}"
         for job in cluster.jobs
         if cluster.num_tasks(job)
     ]
     task = f"; this is {resolver.task_type} {resolver.task_id}" if resolver.task_type else ""
-    return ("; ".join(jobs) or "none in TF_CONFIG or Slurm") + task
+    return ("; ".join(jobs) or "none in the environment") + task
 
 
 def _describe_devices() -> str:
@@ -64,9 +69,12 @@ def _describe_devices() -> str:
 
 
 def _unused_accelerators() -> str | None:
+    driver = hardware.nvidia_driver() or _CUDA_13_DRIVER
+    cuda = "cuda13" if driver >= _CUDA_13_DRIVER else "cuda12"
+    gpus = "GPUs" if cuda == "cuda13" else f"GPUs whose driver, {driver}, is too old for CUDA 13"
     for kind, extra, present in (
         ("TPU chips", "tpu", hardware.has_tpu_chips()),
-        ("GPUs", "cuda", hardware.visible_gpus()),
+        (gpus, cuda, hardware.visible_gpus()),
     ):
         if present:
             return (

@@ -2,7 +2,9 @@
 
 import argparse
 import os
+import pathlib
 import sys
+import tempfile
 
 from replicax.core.counts import require_count
 from replicax.launcher.local_job import local_tasks
@@ -24,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         default=0,
         metavar="K",
-        help="start again after a failure, at most K times (default: 0)",
+        help="start again after a failure or a preemption, at most K times (default: 0)",
     )
     add(
         "--ps",
@@ -60,14 +62,16 @@ def run(args: argparse.Namespace) -> int:
             "`python` before it, or a module after -m."
         )
     command = [sys.executable, "-m" if args.module else "--", *script]
-    supervisor = Supervisor(
-        lambda: local_tasks(command, args.workers, args.devices_per_worker, args.ps),
-        args.max_restarts,
-        args.grace_period,
-    )
-    with supervisor.forwarding_signals():
-        failure = supervisor.run()
+    with tempfile.TemporaryDirectory(prefix="replicax-launch-") as notices:
+        supervisor = Supervisor(
+            lambda: local_tasks(command, args.workers, args.devices_per_worker, args.ps),
+            args.max_restarts,
+            args.grace_period,
+            pathlib.Path(notices),
+        )
+        with supervisor.forwarding_signals():
+            failure = supervisor.run()
     if failure is None:
         return 0
-    report(f"the job failed: {failure}.")
+    report(f"the job {'is unfinished' if failure.was_preempted else 'failed'}: {failure}.")
     return failure.shell_status

@@ -12,6 +12,10 @@ GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DE
 
 _GOOGLE_PCI_VENDOR = "0x1ae0"
 _PCI_STORAGE_AND_NETWORK = ("0x01", "0x02")
+_NVIDIA_VERSION_FILE = pathlib.Path("/proc/driver/nvidia/version")
+
+# Maps a share of GPUs that we put in the environment to all the GPUs of the node.
+_narrowed_from: dict[str, list[str]] = {}
 
 
 def gpu_variable() -> str:
@@ -28,6 +32,28 @@ def visible_gpus() -> list[str]:
         return [entry for entry in ids if re.match(r"[0-9]|GPU-|MIG-", entry)]
     nodes = "/dev/dri/renderD*" if os.path.exists("/dev/kfd") else "/dev/nvidia[0-9]*"
     return [str(index) for index, _ in enumerate(glob.glob(nodes))]
+
+
+def node_gpus() -> list[str]:
+    """`visible_gpus()` as they were before `keep_gpus`, so that no share is split again."""
+    visible = visible_gpus()
+    return _narrowed_from.get(",".join(visible), visible)
+
+
+def keep_gpus(share: list[str]) -> None:
+    """Hides the other GPUs from this process, unless JAX has been told which ones to use."""
+    if share and not jax.distributed.is_initialized() and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
+        _narrowed_from[",".join(share)] = node_gpus()
+        os.environ[gpu_variable()] = ",".join(share)
+
+
+def nvidia_driver() -> int | None:
+    """The major version of NVIDIA's driver, if it is loaded."""
+    try:
+        found = re.search(r"\s(\d{3,})\.\d+", _NVIDIA_VERSION_FILE.read_text())
+    except OSError:
+        return None
+    return int(found[1]) if found else None
 
 
 def usable_gpus() -> list[str]:

@@ -72,6 +72,10 @@ class ClusterResolver(abc.ABC):
         kinds = (device.platform.upper() for device in jax.local_devices())
         return dict(collections.Counter(kind for kind in kinds if kind != "CPU"))
 
+    def _gpu_share(self) -> list[str]:
+        """The GPUs that this process keeps when it joins its job. Empty means all that it sees."""
+        return []
+
     def _url(self, address: str, rpc_layer: str | None) -> str:
         rpc_layer = rpc_layer or self.rpc_layer
         return f"{rpc_layer}://{address}" if rpc_layer else address
@@ -139,7 +143,7 @@ class UnionResolver(ClusterResolver):
     """The clusters of several resolvers as one. All else comes from the first resolver.
 
     Dense jobs of one name are appended. If any of them is sparse they are merged by index,
-    and an index that two of them hold raises `ValueError`.
+    and an index that two of them hold raises an error that is a `KeyError` and a `ValueError`.
 
     Args:
         *resolvers: At least one resolver.
@@ -197,6 +201,15 @@ class UnionResolver(ClusterResolver):
     ) -> dict[str, int]:
         return self._resolvers[0].num_accelerators(task_type, task_id, config_proto)
 
+    def _gpu_share(self) -> list[str]:
+        return self._resolvers[0]._gpu_share()
+
+
+class TaskIndexClashError(KeyError, ValueError):
+    """Two resolvers list the same task. TensorFlow raises `KeyError` for that."""
+
+    __str__ = ValueError.__str__  # A KeyError would put the message in quotes.
+
 
 def _merge_tasks(job: str, parts: list[Tasks]) -> Tasks:
     if all(isinstance(tasks, list) for tasks in parts if tasks):
@@ -205,7 +218,7 @@ def _merge_tasks(job: str, parts: list[Tasks]) -> Tasks:
     for tasks in parts:
         for index, address in enumerate(tasks) if isinstance(tasks, list) else tasks.items():
             if index in merged:
-                raise ValueError(
+                raise TaskIndexClashError(
                     f"Two resolvers both list {job} {index}, at {merged[index]!r} and "
                     f"{address!r}. Give the tasks of a sparse job different indices."
                 )

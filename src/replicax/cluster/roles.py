@@ -15,7 +15,7 @@ _CHIEF_JOBS = ("chief", "master")
 class HostList:
     """The processes of one synchronous job. The first is the chief; `index` is this one.
 
-    In a job that JAX started, only the chief's address is known.
+    Only the chief's address is used. Another may be unknown, and then has the port 0.
     """
 
     names: tuple[str, ...]
@@ -24,7 +24,7 @@ class HostList:
 
     def describe(self, indices: Iterable[int]) -> str:
         """Names hosts for a message, as in `worker 1 (b:2222) and worker 2 (c:2222)`."""
-        places = dict(enumerate(f" ({address})" for address in self.addresses))
+        places = {i: f" ({address})" for i, address in enumerate(self.addresses) if address.port}
         return join_names([self.names[i] + places.get(i, "") for i in indices])
 
     def __str__(self) -> str:

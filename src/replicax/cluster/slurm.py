@@ -1,24 +1,52 @@
 """`SlurmClusterResolver`: a cluster from the variables that `srun` sets."""
 
 import os
+import pathlib
+import re
 from collections.abc import Mapping
 
-from replicax.cluster import hardware
+from replicax.cluster import environment, hardware
 from replicax.cluster.address import MAX_PORT
 from replicax.cluster.resolvers import ClusterResolver
 from replicax.cluster.slurm_lists import expand_node_list, expand_task_counts
 from replicax.cluster.spec import ClusterSpec
 
-# Maps a share of GPUs that we put in the environment to all the GPUs of the node.
-_narrowed_from: dict[str, list[str]] = {}
+_PORTS_BETWEEN_STEPS = 1021  # Far enough that the next job's first step gets another port.
 
 
 def slurm_task_count() -> int:
     """The tasks that `srun` started together with this process: 1 outside a job step.
 
-    A batch script or an `salloc` shell has `SLURM_NTASKS`, but is a single process.
+    A batch script, an `salloc` shell and the shell of `srun --pty` have `SLURM_NTASKS`, but each
+    is a single process.
     """
-    return _number("SLURM_STEP_NUM_TASKS") if "SLURM_STEP_NUM_TASKS" in os.environ else 1
+    is_task = "SLURM_STEP_NUM_TASKS" in os.environ and not _is_pty_shell()
+    return _number("SLURM_STEP_NUM_TASKS") if is_task else 1
+
+
+def slurm_port() -> int:
+    """A port that follows from the job and the step, since other jobs may share the node."""
+    job, step = (
+        _number(name) if environment.is_set(name) else 0
+        for name in ("SLURM_JOB_ID", "SLURM_STEP_ID")
+    )
+    return environment.port_of_job(job + _PORTS_BETWEEN_STEPS * step)
+
+
+def _is_pty_shell() -> bool:
+    """Whether this process descends from the shell of `srun --pty`, and from no later `srun`."""
+    if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_PROCID", "0") != "0":
+        return False
+    # The tasks of a step that was started from that shell inherit the variable. Unlike the shell's
+    # children, they are in the session of slurmstepd, or are its own children.
+    return not any(map(_is_slurmstepd, (os.getsid(0), os.getppid())))
+
+
+def _is_slurmstepd(pid: int) -> bool:
+    try:
+        return pathlib.Path(f"/proc/{pid}/comm").read_text().startswith("slurmstepd")
+    except OSError:
+        return False
 
 
 class SlurmClusterResolver(ClusterResolver):
@@ -30,7 +58,8 @@ class SlurmClusterResolver(ClusterResolver):
         gpus_per_node: By default the GPUs that this process sees.
         gpus_per_task: By default an equal share of the node's GPUs.
         tasks_per_node: A count, or a dict from host to count, in place of Slurm's.
-        auto_set_gpu: Whether `cluster_spec()` puts this task's GPUs in `CUDA_VISIBLE_DEVICES`.
+        auto_set_gpu: Whether the strategy hides the other tasks' GPUs. If you give a number of
+            GPUs or a "ps" job, `cluster_spec()` does so already, as in TensorFlow.
         rpc_layer: The scheme in `master()`.
     """
 
@@ -59,7 +88,7 @@ class SlurmClusterResolver(ClusterResolver):
                 f"port_base={port_base} gives a bad port to one of a node's {most} tasks. "
                 f"Use a number from 1024 to {MAX_PORT + 1 - most}."
             )
-        slots = [(host, slot) for host, count in nodes.items() for slot in range(count)]
+        slots = _slots_by_rank(nodes)
         tasks = [(job, index) for job in sorted(jobs) for index in range(jobs[job])]
         cluster: dict[str, list[str]] = {job: [] for job in sorted(jobs)}
         for (job, _), (host, slot) in zip(tasks, slots):
@@ -69,18 +98,16 @@ class SlurmClusterResolver(ClusterResolver):
         self.task_type, self.task_id = tasks[rank]
         self.rpc_layer = rpc_layer
         self._auto_set_gpu = auto_set_gpu
+        self._sets_gpus = gpus_per_node is not None or gpus_per_task is not None or "ps" in jobs
         host, slot = slots[rank]
         if tasks_per_node is None and "SLURM_LOCALID" in os.environ:
-            slot = _number("SLURM_LOCALID")  # Right under `--distribution=cyclic` too.
+            slot = _number("SLURM_LOCALID")  # Right under `--distribution=arbitrary` too.
         sharers = 1 if nodes[host] == 1 and gpus_per_node is None else most
-        self._node_gpus = _node_gpus(gpus_per_node)
-        self._gpus = _share(self._node_gpus, slot, sharers, gpus_per_node, gpus_per_task)
+        self._gpus = _share(_node_gpus(gpus_per_node), slot, sharers, gpus_per_node, gpus_per_task)
 
     def cluster_spec(self) -> ClusterSpec:
-        if self._auto_set_gpu and self._gpus:
-            share = ",".join(self._gpus)
-            os.environ[hardware.gpu_variable()] = share
-            _narrowed_from[share] = self._node_gpus
+        if self._sets_gpus:
+            hardware.keep_gpus(self._gpu_share())
         return self._cluster
 
     def get_task_info(self) -> tuple[str | None, int | None]:
@@ -92,11 +119,15 @@ class SlurmClusterResolver(ClusterResolver):
     ) -> dict[str, int]:
         return {"GPU": len(self._gpus)}
 
+    def _gpu_share(self) -> list[str]:
+        return self._gpus if self._auto_set_gpu else []
+
 
 def _read_layout(tasks_per_node: int | Mapping[str, int] | None) -> tuple[int, dict[str, int]]:
     """This process's rank, and the number of tasks on each host in rank order."""
     in_step = any(name.startswith("SLURM_STEP_") for name in os.environ)
-    if "SLURM_JOB_ID" in os.environ and not in_step and tasks_per_node is None:
+    is_shell = ("SLURM_JOB_ID" in os.environ and not in_step) or _is_pty_shell()
+    if is_shell and tasks_per_node is None:
         return 0, {"localhost": 1}
     rank = _number("SLURM_PROCID")
     if isinstance(tasks_per_node, Mapping):
@@ -116,9 +147,28 @@ def _read_layout(tasks_per_node: int | Mapping[str, int] | None) -> tuple[int, d
     return rank, dict(zip(hosts, counts))
 
 
+def _slots_by_rank(nodes: Mapping[str, int]) -> list[tuple[str, int]]:
+    """Each rank's host, and its place among that host's tasks, under `srun --distribution`."""
+    slots = [(host, slot) for host, count in nodes.items() for slot in range(count)]
+    method = os.environ.get("SLURM_DISTRIBUTION", "")
+    if method.startswith("cyclic"):
+        return sorted(slots, key=lambda each: each[1])
+    if method.startswith("plane") and environment.is_set("SLURM_DIST_PLANESIZE"):
+        size = max(_number("SLURM_DIST_PLANESIZE"), 1)
+        return sorted(slots, key=lambda each: each[1] // size)
+    return slots
+
+
+def _are_gpus_bound() -> bool:
+    """Whether Slurm shows each task only its own GPUs. Version 23.11 renamed the variables."""
+    binding = re.search(r"gres/gpu:([^+]*)", os.environ.get("SLURM_TRES_BIND", ""))
+    if method := binding[1] if binding else os.environ.get("SLURM_GPU_BIND"):
+        return "none" not in method.split(",")
+    return "SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")
+
+
 def _node_gpus(gpus_per_node: int | None) -> list[str]:
-    visible = hardware.visible_gpus()
-    visible = _narrowed_from.get(",".join(visible), visible)
+    visible = hardware.node_gpus()
     if gpus_per_node is None or gpus_per_node <= len(visible):
         return visible[:gpus_per_node]
     return [str(index) for index in range(gpus_per_node)]
@@ -127,8 +177,7 @@ def _node_gpus(gpus_per_node: int | None) -> list[str]:
 def _share(
     gpus: list[str], slot: int, sharers: int, gpus_per_node: int | None, gpus_per_task: int | None
 ) -> list[str]:
-    bound = "SLURM_GPUS_PER_TASK" in os.environ or "SLURM_GPU_BIND" in os.environ
-    if gpus_per_node is None and (bound or len(gpus) < sharers):
+    if gpus_per_node is None and (_are_gpus_bound() or len(gpus) < sharers):
         slot, sharers = 0, 1  # Slurm shows each task only the GPUs that are its own.
     each = len(gpus) // sharers if gpus_per_task is None else gpus_per_task
     if each * sharers > len(gpus):
@@ -149,7 +198,5 @@ def _variable(name: str) -> str:
 
 
 def _number(name: str) -> int:
-    text = _variable(name)
-    if not text.strip().isdecimal():
-        raise ValueError(f"{name} must be a whole number from 0 up, but is {text!r}.")
-    return int(text)
+    _variable(name)
+    return environment.number(name)

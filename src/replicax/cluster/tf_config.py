@@ -122,6 +122,8 @@ def _interpret(fields: object) -> _TFConfig:
         for index in cluster.task_indices(job):
             parse_address(cluster.task_address(job, index))
     task_type, task_id = task.get("type"), task.get("index")
+    if type(task_type) is int:
+        task_type = str(task_type)  # Job names are JSON keys, so a numbered job's is text.
     if not isinstance(task_type, str | None):
         raise ValueError(f'The task type must be a job name such as "worker", not {task_type!r}.')
     return _TFConfig(

@@ -1,10 +1,14 @@
 """`TPUClusterResolver`: the hosts of the TPU slice that this process runs on."""
 
+import collections
+import itertools
 import os
+import pathlib
+from collections.abc import Iterator
 
 import jax
 
-from replicax.cluster import hardware
+from replicax.cluster import environment, hardware
 from replicax.cluster.resolvers import ClusterResolver
 from replicax.cluster.roles import join_names
 from replicax.cluster.spec import ClusterSpec, parse_task_index
@@ -15,8 +19,9 @@ _PORT = 8482  # Where JAX itself puts the coordinator of a pod.
 class TPUClusterResolver(ClusterResolver):
     """The TPU slice that this process runs on. Run the script on every host of it.
 
-    On Kubernetes the hosts come from `TPU_WORKER_HOSTNAMES` and `TPU_WORKER_ID`. On plain TPU VMs
-    and across slices, JAX detects them when `TPUStrategy` is made, and `cluster_spec()` is empty.
+    On Kubernetes the hosts come from `TPU_PROCESS_ADDRESSES` or `TPU_WORKER_HOSTNAMES`, and
+    `TPU_WORKER_ID`. On plain TPU VMs and across slices, JAX detects them when the strategy is made,
+    and `cluster_spec()` is empty.
 
     Args:
         tpu: A label for the slice. JAX cannot drive a TPU on another machine.
@@ -38,20 +43,41 @@ class TPUClusterResolver(ClusterResolver):
                 "host of the TPU, with `rx.TPUClusterResolver()`."
             )
         self.tpu, self.zone, self.project = tpu, zone, project
-        names = os.environ.get("TPU_WORKER_HOSTNAMES", "").split(",")
-        hosts = [name.strip().partition(":")[0] for name in names if name.strip()]
+        variable, hosts = listed_processes()
         if os.environ.get("MEGASCALE_NUM_SLICES", "1").strip() not in ("", "1"):
             hosts = []  # The variable lists this slice alone.
-        self._cluster = ClusterSpec({job_name: [f"{h}:{_PORT}" for h in hosts]} if hosts else {})
+        # A host is listed once for each of its processes.
+        first = environment.chosen_port() or _PORT
+        ports: dict[str, Iterator[int]] = collections.defaultdict(lambda: itertools.count(first))
+        addresses = [f"{host}:{next(ports[host])}" for host in hosts]
+        self._cluster = ClusterSpec({job_name: addresses} if hosts else {})
         self.task_type, self.task_id = job_name, 0
         if len(hosts) > 1:
             if "TPU_WORKER_ID" not in os.environ:
                 raise ValueError(
-                    f"TPU_WORKER_HOSTNAMES lists {len(hosts)} hosts, but TPU_WORKER_ID is not set. "
-                    "Set it to this host's place in that list, from 0."
+                    f"{variable} lists {len(hosts)} processes, but TPU_WORKER_ID is not set. "
+                    "Set it to this one's place in that list, from 0."
                 )
             self.task_id = parse_task_index(os.environ["TPU_WORKER_ID"])
             self._cluster.task_address(job_name, self.task_id)
+
+    @classmethod
+    def connect(
+        cls, tpu: str | None = None, zone: str | None = None, project: str | None = None
+    ) -> "TPUClusterResolver":
+        """Returns a resolver for this machine's TPU. The strategy then connects its hosts.
+
+        Args:
+            tpu: A label for the slice.
+            zone: A label for its zone.
+            project: A label for its project.
+
+        Raises:
+            ValueError: There is no TPU, so that a script can fall back to another strategy.
+        """
+        resolver = cls(tpu, zone, project)
+        require_tpu()
+        return resolver
 
     def cluster_spec(self) -> ClusterSpec:
         return self._cluster
@@ -60,6 +86,24 @@ class TPUClusterResolver(ClusterResolver):
         self, task_type: str | None = None, task_id: int | None = None, rpc_layer: str | None = None
     ) -> str:
         return super().master(task_type, task_id, rpc_layer) if self._cluster else ""
+
+
+def listed_processes() -> tuple[str | None, list[str]]:
+    """The variable that lists the slice's processes, in JAX's order of trust, and their hosts."""
+    variable = environment.first_set(
+        "TPU_PROCESS_ADDRESSES_PATH", "TPU_PROCESS_ADDRESSES", "TPU_WORKER_HOSTNAMES"
+    )
+    text = os.environ[variable] if variable else ""
+    if variable == "TPU_PROCESS_ADDRESSES_PATH":
+        try:
+            text = pathlib.Path(text).read_text()
+        except OSError as error:
+            raise ValueError(f"{variable} names a file that cannot be read: {error}") from None
+    return variable, [name.strip().partition(":")[0] for name in text.split(",") if name.strip()]
+
+
+class NoTPUError(RuntimeError, ValueError):
+    """There is no TPU. Scripts for TensorFlow catch `ValueError` to find that out."""
 
 
 def require_tpu() -> None:
@@ -71,7 +115,7 @@ def require_tpu() -> None:
         f"JAX_PLATFORMS={platforms} leaves out tpu": hardware.platform_allowed("tpu"),
     }
     if causes := [cause for cause, is_fine in checks.items() if not is_fine]:
-        raise RuntimeError(
+        raise NoTPUError(
             f"TPUStrategy found no TPU: {join_names(causes)}. Run the script on a TPU VM, or use "
             "`rx.auto_strategy()` for the devices that are here. `rx.explain(..., topology=)` "
             "compiles a step for a TPU without one."

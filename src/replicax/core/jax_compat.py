@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -235,6 +236,20 @@ def distributed_job() -> tuple[str, int, int, Any]:
     from jax._src.distributed import global_state as job
 
     return str(job.coordinator_address), job.num_processes, job.process_id, job.client
+
+
+def detect_cluster(name: str) -> tuple[str, int, int]:
+    """What one of JAX's detectors finds: the coordinator, the process count and our index.
+
+    `jax.distributed.initialize` would try them all, and those for TPUs ask a metadata server.
+    """
+    from jax._src import clusters
+
+    detector = getattr(clusters, name)
+    if not detector.is_env_present():
+        raise RuntimeError(f"JAX's {name} does not find its launcher.")
+    address = detector.get_coordinator_address(None, os.environ.get("JAX_COORDINATOR_PORT"))
+    return address, detector.get_process_count(), detector.get_process_id()
 
 
 def bind_cpu_collectives(ip: str) -> None:

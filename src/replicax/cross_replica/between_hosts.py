@@ -1,7 +1,8 @@
 """`collective_ops` outside any step, where the members of a group are processes.
 
-All processes make the call, and a group is `group_size` consecutive ones. Each takes part with one
-of its devices, so the data goes over the devices' own interconnect.
+All processes make the call, and a group is `group_size` consecutive ones. Each spreads its value
+over its devices, so the data goes over all the links of their interconnect, and a TPU runs the
+program on all of its chips.
 """
 
 import functools
@@ -10,16 +11,29 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from replicax.collectives import ops
 from replicax.collectives.group import Group
 from replicax.core import arrays, jax_compat
 from replicax.core.enums import ReduceOp
-from replicax.core.mesh import ReplicaMesh, outside_user_mesh, own_copy
+from replicax.core.hosts import Hosts
+from replicax.core.key_bits import from_bits, to_bits
+from replicax.core.mesh import outside_user_mesh, own_copy
 from replicax.multihost import startup, transfers
 from replicax.multihost.timeouts import Timeouts
 
 Keys = tuple[int, int]  # The group's and the instance's.
+
+_PROCESS_AXIS = "process"
+_SPREAD = PartitionSpec(_PROCESS_AXIS, "device")
+
+
+def await_processes(caller: str, timeout: float) -> None:
+    """Waits until all processes have come to a call. A `timeout` of 0 means no limit of its own."""
+    hosts = _hosts(timeout)
+    ticket = hosts.post("collective_ops", None)
+    hosts.collect(ticket, f"calls collective_ops.{caller}", timeout or None)
 
 
 @outside_user_mesh
@@ -27,7 +41,9 @@ def all_reduce(op: ReduceOp, x: Any, group_size: int, keys: Keys) -> jax.Array:
     """Combines the group's values."""
     x = _own_array(x)
     _meet(f"all_reduce {op.name} of {arrays.describe(x.shape, x.dtype)}", group_size, keys)
-    return _run(_reduction(op, group_size), x)
+    if arrays.is_key(x.dtype):
+        raise TypeError("Random keys cannot be reduced. Gather or broadcast them.")
+    return jax.device_put(_run(_reduction(op, group_size), np.asarray(x))[0])
 
 
 @outside_user_mesh
@@ -37,11 +53,11 @@ def all_gather(x: Any, group_size: int, keys: Keys) -> jax.Array:
     arrays.checked_axis(0, x.shape, "all_gather")
     what = f"all_gather of rows of {arrays.describe(x.shape[1:], x.dtype)}"
     groups, own = _meet(what, group_size, keys, len(x))
-    longest = max(map(max, groups))
-    rows = _run(_gathering(group_size), arrays.pad_to(x, (longest, *x.shape[1:])))
-    if min(own) == longest:
-        return rows
-    return rows[np.concatenate([i * longest + np.arange(n) for i, n in enumerate(own)])]
+    bits = np.asarray(to_bits(x))
+    padded = arrays.pad_to(bits, (max(map(max, groups)), *bits.shape[1:]))
+    gathered = _run(_gathering(group_size), padded)
+    rows = np.concatenate([part[:length] for part, length in zip(gathered, own)])
+    return from_bits(jax.device_put(rows), x.dtype)
 
 
 @outside_user_mesh
@@ -61,14 +77,14 @@ def broadcast(x: Any | None, shape: Sequence[int], dtype: Any, group_size: int, 
             )
 
     def add(words: np.ndarray) -> np.ndarray:
-        return np.asarray(_run(_reduction(ReduceOp.SUM, group_size), words))
+        return _run(_reduction(ReduceOp.SUM, group_size), words)[0]
 
     return jax.device_put(transfers.send_bits(x, like, add))
 
 
 def announce_structure(described: str) -> None:
     """Checks that all processes pass pytrees with the same keys."""
-    _processes().hosts.announce(f"collective_ops on {described}")
+    _hosts().announce(f"collective_ops on {described}")
 
 
 def _own_array(x: Any) -> Any:
@@ -85,8 +101,8 @@ def _own_array(x: Any) -> Any:
 
 def _meet(what: str, size: int, keys: Keys, detail: Any = None) -> tuple[list[Any], list[Any]]:
     """Checks that all make the same call. Returns the `detail`s by group, and this group's."""
-    processes = _processes()
-    hosts, count = processes.hosts, processes.size
+    hosts = _hosts()
+    count = hosts.count
     if count % size:
         raise ValueError(
             f"Outside `run` the group is processes, and group_size={size} does not divide this "
@@ -104,18 +120,25 @@ def _meet(what: str, size: int, keys: Keys, detail: Any = None) -> tuple[list[An
     return groups, groups[hosts.index // size]
 
 
-def _run(program: Callable[[jax.Array], jax.Array], x: Any) -> jax.Array:
-    processes = _processes()
-    # Left on no particular device, so that it can be used with any other array.
-    (shard,) = processes.local_shards(program(processes.stack([x])))
-    if arrays.is_key(shard.dtype):
-        return shard[0]
-    return jax.device_put(np.asarray(shard)[0])
+def _run(program: Callable[[jax.Array], jax.Array], x: np.ndarray) -> np.ndarray:
+    """Gives each local device a slice of `x`. Returns the program's rows, each in `x`'s shape."""
+    mesh = _mesh()
+    devices = mesh.devices[jax.process_index()]
+    length = max(-(-x.size // len(devices)), 1)
+    slices = arrays.pad_to(x.reshape(-1), (len(devices) * length,)).reshape(-1, 1, length)
+    shards = jax.device_put(list(slices), list(devices))
+    shape = (len(mesh.devices), len(devices) * length)
+    result = program(
+        jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, _SPREAD), shards)
+    )
+    held = {shard.device: shard.data for shard in result.addressable_shards}
+    rows = np.concatenate([np.asarray(held[device]) for device in devices], axis=1)
+    return rows[:, : x.size].reshape(len(rows), *x.shape)
 
 
 @functools.cache
 def _reduction(op: ReduceOp, size: int) -> Callable[[jax.Array], jax.Array]:
-    return _compiled(lambda x, group: ops.all_reduce(op, x, group), size)
+    return _compiled(functools.partial(ops.all_reduce, op), size)
 
 
 @functools.cache
@@ -124,12 +147,30 @@ def _gathering(size: int) -> Callable[[jax.Array], jax.Array]:
 
 
 def _compiled(collective: Callable[..., jax.Array], size: int) -> Callable[[jax.Array], jax.Array]:
-    processes = _processes()
-    group, spec = Group.of(processes, size), processes.split.spec
-    return jax.jit(processes.shard_map(lambda x: collective(x[0], group)[None], spec, spec))
+    group = Group(_PROCESS_AXIS, jax.process_count(), size)
+    return jax.jit(
+        jax.shard_map(
+            lambda x: collective(x, group),
+            mesh=_mesh(),
+            in_specs=_SPREAD,
+            out_specs=_SPREAD,
+            check_vma=False,
+        )
+    )
+
+
+def _hosts(timeout: float = 0) -> Hosts:
+    """The job's hosts. A script with no strategy joins them here."""
+    if (hosts := startup.started_hosts()) is None:
+        hosts = startup.start(startup.default_resolver(), Timeouts.choose(startup=timeout or None))
+    return hosts
 
 
 @functools.cache
-def _processes() -> ReplicaMesh:
-    hosts = startup.start(startup.default_resolver(), Timeouts.choose())
-    return ReplicaMesh.over(transfers.one_device_each(), "process", hosts)
+def _mesh() -> Mesh:
+    """A row of devices for each process. Where their numbers differ, the smallest holds for all."""
+    rows: list[list[Any]] = [[] for _ in range(jax.process_count())]
+    for device in jax.devices():
+        rows[device.process_index].append(device)
+    width = min(map(len, rows))
+    return Mesh(np.array([row[:width] for row in rows]), tuple(_SPREAD))

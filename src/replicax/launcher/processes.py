@@ -49,12 +49,15 @@ class ProcessExit:
 
     task: ProcessSpec
     returncode: int
+    was_preempted: bool = False
 
     @property
     def shell_status(self) -> int:
         return self.returncode if self.returncode >= 0 else 128 - self.returncode
 
     def __str__(self) -> str:
+        if self.was_preempted:
+            return f"{self.task.name} saved and stopped, because the job was preempted"
         if self.returncode >= 0:
             return f"{self.task.name} exited with code {self.returncode}"
         names = {member.value: member.name for member in signal.Signals}

@@ -2,18 +2,25 @@
 
 import contextlib
 import dataclasses
+import pathlib
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 
+from replicax.core.preemption_notice import NOTICE_VARIABLE, PREEMPTED_STATUS
 from replicax.launcher.processes import ProcessExit, ProcessGroup, ProcessSpec
 
 RESTART_VARIABLE = "REPLICAX_RESTART_COUNT"
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+
+def _signals(*names: str) -> tuple[signal.Signals, ...]:
+    return tuple(getattr(signal, name) for name in names if hasattr(signal, name))  # Windows
+
+
+_STOP_SIGNALS = _signals("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
+_OTHER_SIGNALS = _signals("SIGUSR1", "SIGUSR2")
 # After a failure the other tasks usually explain it and end by themselves.
 _SECONDS_TO_EXPLAIN = 2.0
 _SECONDS_TO_TERMINATE = 3.0
@@ -23,7 +30,8 @@ class Supervisor:
     """Starts `make_tasks()`, and starts it anew after a failure, up to `max_restarts` times.
 
     A job with a chief ends when the chief does, and outlives a lost worker, which is restarted
-    alone. Tasks have `grace_period` seconds to end after a signal to stop.
+    alone. Tasks have `grace_period` seconds to end after a signal to stop. With `notices`, a
+    folder, a task that stopped because it was preempted has failed, whatever its exit status.
     """
 
     def __init__(
@@ -31,7 +39,9 @@ class Supervisor:
         make_tasks: Callable[[], list[ProcessSpec]],
         max_restarts: int = 0,
         grace_period: float = 0,
+        notices: pathlib.Path | None = None,
     ) -> None:
+        self._notices = notices
         self._make_tasks = make_tasks
         self._max_restarts = max_restarts
         self._grace_period = grace_period
@@ -61,7 +71,7 @@ class Supervisor:
             numbers = ()  # type: ignore[assignment]
         with contextlib.ExitStack() as stack:
             for number in numbers:
-                if number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN:
+                if number.name == "SIGHUP" and signal.getsignal(number) is signal.SIG_IGN:
                     continue  # nohup
                 previous = signal.signal(number, lambda got, _: self._signals.append(got))
                 stack.callback(signal.signal, number, previous or signal.SIG_DFL)
@@ -69,6 +79,9 @@ class Supervisor:
 
     def _start(self, group: ProcessGroup, task: ProcessSpec) -> None:
         env = {**task.env, RESTART_VARIABLE: str(self._restarts)}
+        if self._notices:
+            (self._notices / task.name).unlink(missing_ok=True)
+            env[NOTICE_VARIABLE] = str(self._notices / task.name)
         group.start(dataclasses.replace(task, env=env))
 
     def _watch(self, group: ProcessGroup) -> ProcessExit | None:
@@ -79,6 +92,10 @@ class Supervisor:
             # Code 1 and an abort are often effects of another exit, so they are judged last.
             exits = sorted(group.poll(), key=lambda e: e.returncode in (1, -signal.SIGABRT))
             for ended in exits:
+                if ended.returncode in (0, PREEMPTED_STATUS) and self._was_preempted(ended.task):
+                    # The others have saved too, and may take as long as they need to end.
+                    first = first or ProcessExit(ended.task, PREEMPTED_STATUS, was_preempted=True)
+                    continue
                 if ended.returncode == 0:
                     continue
                 if self._stop_by is not None:  # The others may still be saving.
@@ -92,6 +109,9 @@ class Supervisor:
                 else:
                     return ended
         return first
+
+    def _was_preempted(self, task: ProcessSpec) -> bool:
+        return self._notices is not None and (self._notices / task.name).exists()
 
     def _forward_signals(self, group: ProcessGroup) -> None:
         while self._signals:

@@ -28,7 +28,8 @@ class FailureShutdown:
         self._raised = False
         self._lost = False
         self._begun, self._detached = threading.Event(), threading.Event()
-        self._can_interrupt = threading.current_thread() is threading.main_thread()
+        is_main = threading.current_thread() is threading.main_thread()
+        self._can_interrupt = is_main and hasattr(signal, "SIGURG")  # Windows lacks it.
         if self._can_interrupt:
             # SIGURG is ignored by default and rarely used, unlike SIGUSR1 and SIGUSR2 under Slurm.
             signal.signal(signal.SIGURG, self._on_interrupt)

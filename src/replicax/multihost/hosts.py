@@ -15,7 +15,14 @@ from typing import Any
 
 from replicax.core.arrays import describe
 from replicax.core.hosts import Hosts, Ticket
-from replicax.multihost.fingerprints import ArgumentLog, checksum, fingerprint, is_local
+from replicax.multihost.fingerprints import (
+    ArgumentLog,
+    checksum,
+    fingerprint,
+    fingerprint_arguments,
+    is_local,
+    mark_results,
+)
 from replicax.multihost.hub_client import HubClient
 from replicax.multihost.preemption_sync import PreemptionSync
 from replicax.multihost.program_prediction import NextProgramPredictor
@@ -42,31 +49,48 @@ class ClusterHosts(Hosts):
     def renumber(self, index: int) -> None:
         """Takes JAX's process index, which on a TPU pod follows the chips and not the tasks."""
         indices = self.share("process indices", index)
-        self._order = [self._order[indices.index(i)] for i in range(self.count)]
+        self._order = [host for _, host in sorted(zip(indices, self._order))]
         self.index = index
 
-    def announce(self, description: str, shared_arguments: Sequence[object] = ()) -> None:
+    def announce(
+        self, description: str, shared_arguments: Sequence[object] = (), may_donate: bool = False
+    ) -> None:
         client = self._client
         if self._predictor.expected != description or client.shutdown.text:
             self._agree(description, shared_arguments)
         else:
             if shared_arguments:
-                self._arguments.add(client.programs, shared_arguments)
+                self._arguments.add(client.programs, shared_arguments, may_donate)
             client.programs += 1
         client.last_program = description
         self._predictor.advance(description)
 
+    def note_results(self, results: Sequence[object]) -> None:
+        mark_results(self._client.programs, results)
+
+    def verify_arguments(self) -> None:
+        self._send_arguments(wait=True)
+        # The hub reads each host's arguments before its post, and completes no round once it has
+        # found a difference.
+        self.share("checked arguments", None)
+
     def post(self, topic: str, value: object) -> Ticket:
         return self._client.post(topic, value)
 
-    def collect(self, ticket: Ticket, doing: str) -> list[Any]:
-        values = self._client.collect(ticket, doing)
+    def collect(self, ticket: Ticket, doing: str, timeout: float | None = None) -> list[Any]:
+        return self._in_order(self._client.collect(ticket, doing, timeout=timeout))
+
+    def poll(self, ticket: Ticket, seconds: float = 0) -> list[Any] | None:
+        values = self._client.poll(ticket, seconds)
+        return values and self._in_order(values)
+
+    def _in_order(self, values: list[Any]) -> list[Any]:
         return [values[host] for host in self._order]
 
     def drop_topic(self, topic: str) -> None:
         self._client.drop(topic)
 
-    def any_asked(self, topic: str, asks: bool) -> bool:
+    def _agree_to_act(self, topic: str, asks: bool) -> bool:
         return self._preemption.poll(topic, asks)
 
     def name_variable(self, name: str) -> str:
@@ -88,7 +112,7 @@ class ClusterHosts(Hosts):
         if client.shutdown.text:
             client.shutdown.throw()
         client.activity.loop_thread = threading.get_ident()
-        arguments = ", ".join(map(fingerprint, shared_arguments))
+        arguments = fingerprint_arguments(shared_arguments)
         ticket = client.post(PROGRAMS, [description, arguments], client.programs)
         try:
             versions = client.collect(ticket, description, self._predictor.expected)
@@ -103,8 +127,11 @@ class ClusterHosts(Hosts):
             raise RuntimeError(describe_arguments(client.names, description, given))
 
     def _send_arguments(self, wait: bool = False) -> None:
-        if entries := self._arguments.drain(wait):
-            self._client.send({"kind": "arguments", "entries": entries})
+        client = self._client
+        with self._arguments.drain(wait) as drained:
+            own = client.index, client.index + 1
+            if entries := [[program, [[*own, text]]] for program, text in drained]:
+                client.send({"kind": "arguments", "entries": entries})
 
     def _leave(self) -> None:
         if os.getpid() == self._pid:  # Not in a forked data loader.

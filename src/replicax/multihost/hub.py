@@ -1,12 +1,13 @@
-"""The server of the side channel: a thread on the chief that completes rounds and ends the job."""
+"""The root of the side channel: a thread on the chief that completes rounds and ends the job."""
 
-import selectors
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from replicax.core.hosts import Ticket
-from replicax.multihost.json_socket import JsonSocket, Message, encode
+from replicax.multihost import tree
+from replicax.multihost.json_socket import JsonSocket, Message
+from replicax.multihost.relay import TICK_SECONDS, TreeNode
+from replicax.multihost.rounds import Round, Run, spread
 from replicax.multihost.timeouts import Timeouts
 from replicax.multihost.watchdog import (
     EXIT,
@@ -18,88 +19,91 @@ from replicax.multihost.watchdog import (
     describe_mismatch,
 )
 
-_INSPECT_SECONDS = 0.25
 # A collective may fail on one host before the death that broke it is noticed here.
 _SECONDS_FOR_CAUSE = 0.3
 
 
-class Hub:
-    """Serves `channels`, one to each host in order, until all of them have closed."""
+class Hub(TreeNode):
+    """Serves the hosts `names`, through the chief's own client and its `children` in the tree."""
 
-    def __init__(self, channels: Sequence[JsonSocket], names: Sequence[str], timeouts: Timeouts):
-        self._channels = dict(enumerate(channels))
-        self._names = names
+    def __init__(
+        self, children: Mapping[int, JsonSocket], names: Sequence[str], timeouts: Timeouts
+    ) -> None:
+        super().__init__(children, len(names), names)
         self._watchdog = Watchdog(names, timeouts, time.monotonic())
-        self._open_rounds: dict[Ticket, dict[int, Any]] = {}
-        self._arguments: dict[int, dict[int, str]] = {}
+        self._open_rounds: dict[Ticket, Round] = {}
+        self._expiring: dict[Ticket, float] = {}
+        self._expired: dict[Ticket, Round] = {}  # Kept until the late hosts have posted too.
+        # Each level of relays may hold a post back for two ticks.
+        self._relay_delay = 2 * TICK_SECONDS * (tree.depth(len(names)) - 1)
         self._failure: tuple[float, str, int] | None = None  # Due time, text and host.
         self._over = False
 
-    def serve(self) -> None:
-        with selectors.DefaultSelector() as selector:
-            for host, channel in self._channels.items():
-                selector.register(channel, selectors.EVENT_READ, host)
-            inspect_at = 0.0
-            while self._channels:
-                for key, _ in selector.select(_INSPECT_SECONDS):
-                    messages = self._channels[key.data].receive()
-                    if messages is None:
-                        selector.unregister(key.fileobj)
-                        self._lose(key.data)
-                    for message in messages or ():
-                        self._handle(key.data, message)
-                if not self._over and (now := time.monotonic()) > inspect_at:
-                    inspect_at = now + _INSPECT_SECONDS
-                    self._inspect(now)
+    def _handle(self, message: Message) -> None:
+        match message["kind"]:
+            case "post":
+                self._collect(Ticket(message["topic"], message["number"]), message["runs"])
+            case "status":
+                now = time.monotonic()
+                for host, (*fields, wait) in message["statuses"]:
+                    self._watchdog.hear(host, HostStatus(*fields, wait and Wait(*wait)), now)  # type: ignore[call-arg]
+            case "arguments":
+                for _, runs in self._complete_arguments(message):
+                    self._compare(runs)
+            case "request":
+                self._broadcast(message)
+            case "give up":
+                now, ticket = time.monotonic(), Ticket(message["topic"], message["number"])
+                self._expiring.setdefault(ticket, now + self._relay_delay)
+                self._expire(now)
+            case "failed":
+                host = message["host"]
+                text = f"{self._names[host]} failed with {message['error']}"
+                self._failure = self._failure or (time.monotonic() + _SECONDS_FOR_CAUSE, text, host)
+            case "lost":
+                host = message["host"]
+                self._end(describe_loss(self._names[host]), [host], lost=True)
+                self._broadcast({"kind": "gone", "host": host})
 
-    def _handle(self, host: int, message: Message) -> None:
-        if message["kind"] == "post":
-            self._collect(host, Ticket(message["topic"], message["number"]), message["value"])
-        elif message["kind"] == "status":
-            *fields, wait = message["status"]
-            status = HostStatus(*fields)._replace(wait=wait and Wait(*wait))
-            self._watchdog.hear(host, status, time.monotonic())
-            self._channels[host].send({"kind": "heard"})
-        elif message["kind"] == "arguments":
-            for program, arguments in message["entries"]:
-                self._compare(host, program, arguments)
-        elif message["kind"] == "request":
-            self._broadcast(message)
-        elif message["kind"] == "failed":
-            text = f"{self._names[host]} failed with {message['error']}"
-            self._failure = self._failure or (time.monotonic() + _SECONDS_FOR_CAUSE, text, host)
-
-    def _collect(self, host: int, key: Ticket, value: object) -> None:
-        """Adds a value to its round, and broadcasts the round once every host has given one."""
-        values = self._open_rounds.setdefault(key, {})
-        values[host] = value
-        if len(values) < len(self._names):
+    def _collect(self, key: Ticket, runs: list[Run]) -> None:
+        """Adds values to their round, and broadcasts the round once every host has given one."""
+        rounds = self._expired if key in self._expired else self._open_rounds
+        if (given := rounds.get(key)) is None:
+            given = rounds[key] = Round()
+        given.add(runs)
+        if len(given) < self._size:
             return
-        del self._open_rounds[key]
-        ordered = [values[index] for index in range(len(values))]
-        # Usually all are equal, and then the traffic need not grow with the square of the hosts.
-        if len(set(map(repr, ordered))) == 1:
-            ordered = ordered[:1]
-        if key.topic == EXIT:
-            if len(ordered) > 1:
-                doing = {h: f"finished after call {n}: {last}" for h, (n, last) in values.items()}
-                self._end(describe_mismatch(self._names, doing), [])
-            if self._over:
-                return
-            self._over = True
-        self._broadcast(
-            {"kind": "round", "topic": key.topic, "number": key.number, "values": ordered}
-        )
+        del rounds[key]
+        runs = given.runs()
+        if key.topic == EXIT and len(runs) > 1:
+            doing = [f"finished after call {count}: {last}" for count, last in spread(runs)]
+            self._end(describe_mismatch(self._names, dict(enumerate(doing))), [])
+        if not self._over and rounds is self._open_rounds:
+            self._over = key.topic == EXIT
+            self._answer(key, runs=runs)
 
-    def _compare(self, host: int, program: int, arguments: str) -> None:
-        given = self._arguments.setdefault(program, {})
-        given[host] = arguments
-        if len(given) == len(self._names):
-            del self._arguments[program]
-            if all(given.values()) and len(set(given.values())) > 1:
-                self._end(describe_arguments(self._names, "a step that has just run", given), [])
+    def _expire(self, now: float) -> None:
+        """Fails the rounds on which a host has given up, for all hosts alike."""
+        for key in [key for key, due in self._expiring.items() if due <= now]:
+            del self._expiring[key]
+            if key in self._open_rounds:
+                given = self._expired[key] = self._open_rounds.pop(key)
+                self._answer(key, late=[host for host in range(self._size) if host not in given])
 
-    def _inspect(self, now: float) -> None:
+    def _answer(self, key: Ticket, **outcome: object) -> None:
+        self._broadcast({"kind": "round", "topic": key.topic, "number": key.number, **outcome})
+
+    def _compare(self, runs: list[Run]) -> None:
+        # An empty fingerprint stands for arguments that could no longer be read.
+        if len(runs) > 1 and all(fingerprints for _, _, fingerprints in runs):
+            given = dict(enumerate(spread(runs)))
+            self._end(describe_arguments(self._names, "a step that has just run", given), [])
+
+    def _tick(self, now: float) -> None:
+        if self._over:
+            return
+        self._broadcast({"kind": "heard"})
+        self._expire(now)
         if self._failure:
             due, text, host = self._failure
             if now > due:
@@ -111,17 +115,7 @@ class Hub:
             else:
                 self._broadcast({"kind": "notice", "text": finding.text})
 
-    def _lose(self, host: int) -> None:
-        self._channels.pop(host).close()
-        self._end(describe_loss(self._names[host]), [host], lost=True)
-        self._broadcast({"kind": "gone", "host": host})
-
     def _end(self, text: str, culprits: Sequence[int], lost: bool = False) -> None:
         if not self._over:
             self._over = True
             self._broadcast({"kind": "end", "text": text, "culprits": culprits, "lost": lost})
-
-    def _broadcast(self, message: Message) -> None:
-        data = encode(message)
-        for channel in reversed(self._channels.values()):  # The chief last, as it may then exit.
-            channel.send(data)

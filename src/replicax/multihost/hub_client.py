@@ -7,10 +7,13 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from replicax.cluster.roles import join_names
 from replicax.core.hosts import Ticket
+from replicax.multihost import tree
 from replicax.multihost.activity import ActivityMonitor
 from replicax.multihost.failure_shutdown import FailureShutdown, uncaught_error
 from replicax.multihost.json_socket import JsonSocket, Message
+from replicax.multihost.rounds import spread
 from replicax.multihost.timeouts import Timeouts
 from replicax.multihost.watchdog import (
     EXIT,
@@ -25,6 +28,12 @@ _logger = logging.getLogger("replicax")
 
 _REPORT_SECONDS = 0.5
 _SECONDS_FOR_CULPRITS = 3.0
+_SECONDS_FOR_VERDICT = 3.0
+_BUSY_CHARACTERS = 300
+
+
+class LateHostError(TimeoutError, RuntimeError):
+    """Not all hosts came to a round in time. It is a RuntimeError like the hosts' other errors."""
 
 
 class HubClient:
@@ -41,10 +50,12 @@ class HubClient:
         self.on_request: Callable[[str, int], None]  # Set by `PreemptionSync`.
         self.send = channel.send
         self._channel, self._timeouts = channel, timeouts
+        # The hosts through which messages come down from the hub.
+        self._above = [subtree.start for subtree in tree.path_to(index, len(names))[:-1]] or [0]
         self._unanswered = 0
         self._changed = threading.Condition()
         self._numbers: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
-        self._results: dict[Ticket, list[Any]] = {}
+        self._results: dict[Ticket, Message] = {}
         self._gone: set[int] = set()
         self._waits: dict[int, Wait] = {}  # By thread.
         self._dropped: set[str] = set()
@@ -59,27 +70,54 @@ class HubClient:
     def post(self, topic: str, value: object, number: int | None = None) -> Ticket:
         """Gives this host's value for the topic's next round, without waiting for the others."""
         number = next(self._numbers[topic]) if number is None else number
-        self.send({"kind": "post", "topic": topic, "number": number, "value": value})
+        runs = [[self.index, self.index + 1, value]]
+        self.send({"kind": "post", "topic": topic, "number": number, "runs": runs})
         return Ticket(topic, number)
 
-    def collect(self, key: Ticket, doing: str, expected: str | None = None) -> list[Any]:
-        """Waits for every host's value of a round that this one has posted to."""
-        topic, thread = key.topic, threading.get_ident()
+    def collect(
+        self, key: Ticket, doing: str, expected: str | None = None, timeout: float | None = None
+    ) -> list[Any]:
+        """Waits for every host's value of a round that this one has posted to.
+
+        After `timeout` seconds the hub fails the round, for the hosts that come later too.
+        """
+        thread = threading.get_ident()
         with self._changed:
-            try:
-                self._waits[thread] = Wait(topic, key.number, doing, expected)
-                self._changed.wait_for(
-                    lambda: key in self._results or topic in self._dropped or self.shutdown.text
-                )
-            finally:
+            self._waits[thread] = Wait(key.topic, key.number, doing, expected)
+        try:
+            if (values := self.poll(key, timeout, doing)) is None:
+                self.send({"kind": "give up", "topic": key.topic, "number": key.number})
+                values = self.poll(key, _SECONDS_FOR_VERDICT, doing)
+        finally:
+            with self._changed:
                 del self._waits[thread]
-            if topic in self._dropped:
-                raise EOFError(f"This host no longer shares {topic}.")
+        if values is None:
+            raise LateHostError(self._describe_lateness(self._above, doing))
+        return values
+
+    def poll(self, key: Ticket, seconds: float | None, doing: str = "waits") -> list[Any] | None:
+        """The round's values, or None if it is still open after `seconds`."""
+        with self._changed:
+            if not self._changed.wait_for(
+                lambda: key in self._results or key.topic in self._dropped or self.shutdown.text,
+                seconds and min(seconds, threading.TIMEOUT_MAX),
+            ):
+                return None
+            if key.topic in self._dropped:
+                raise EOFError(f"This host no longer shares {key.topic}.")
             if key not in self._results:
                 self.shutdown.throw()
-            values = self._results.pop(key)
-        # The hub sends a single value where all are equal.
-        return values if len(values) == len(self.names) else values * len(self.names)
+            answer = self._results.pop(key)
+        if "late" in answer:
+            raise LateHostError(self._describe_lateness(answer["late"], doing))
+        return spread(answer["runs"])
+
+    def _describe_lateness(self, late: Sequence[int], doing: str) -> str:
+        return (
+            f"The time-out passed before {join_names([self.names[host] for host in late])} came to "
+            f"this call. {self.names[self.index]} {doing}. The call fails on every process. Find "
+            "what holds the late ones up, or pass a longer `timeout`."
+        )
 
     def drop(self, topic: str) -> None:
         """Wakes the threads that wait on `topic`, and ignores its rounds from now on."""
@@ -92,7 +130,8 @@ class HubClient:
         """Runs at exit: tells the others of an error, or waits until they have finished too."""
         self.shutdown.exiting = True
         if error := uncaught_error():
-            self.send({"kind": "failed", "error": f"{type(error).__name__}: {error}"[:2000]})
+            text = f"{type(error).__name__}: {error}"[:2000]
+            self.send({"kind": "failed", "host": self.index, "error": text})
         elif not self.shutdown.text:
             flush()
             self.activity.loop_thread = threading.get_ident()
@@ -112,8 +151,9 @@ class HubClient:
         while (messages := self._channel.receive()) is not None:
             for message in messages:
                 self._handle(message)
-        lost = {"kind": "end", "text": describe_loss(self.names[0]), "culprits": [0], "lost": True}
-        self._handle(lost)
+        parent = self._above[-1]
+        text = describe_loss(self.names[parent])
+        self._handle({"kind": "end", "text": text, "culprits": [parent], "lost": True})
         with self._changed:
             self._gone.update(range(len(self.names)))
             self._changed.notify_all()
@@ -124,7 +164,7 @@ class HubClient:
         with self._changed:
             match message["kind"]:
                 case "round" if message["topic"] not in self._dropped:
-                    self._results[Ticket(message["topic"], message["number"])] = message["values"]
+                    self._results[Ticket(message["topic"], message["number"])] = message
                     if message["topic"] == EXIT:
                         self._finished.set()
                 case "notice":
@@ -148,8 +188,12 @@ class HubClient:
             last_programs = programs
             # Asking every array whether it is ready is slow, so only an idle host does it.
             running = idle_reports > 1 and not compiling and self.activity.awaits_devices()
-            status = HostStatus(programs, self.last_program, compiling, running, where, wait)
-            self.send({"kind": "status", "status": status})
+            # A description can be long, and is needed whole only once this host has stopped.
+            last = self.last_program if idle_reports else self.last_program[:_BUSY_CHARACTERS]
+            status = HostStatus(programs, last, compiling, running, where, wait)
+            self.send({"kind": "status", "statuses": [[self.index, status]]})
             self._unanswered += 1
-            if self._unanswered == self._timeouts.silence // _REPORT_SECONDS + 2:
-                _logger.warning("replicax: %s", describe_silence(self.names[0], self._timeouts))
+            is_silent = self._unanswered == self._timeouts.silence // _REPORT_SECONDS + 2
+            if is_silent and not self.shutdown.text:
+                above = " or ".join(self.names[host] for host in self._above)
+                _logger.warning("replicax: %s", describe_silence(above, self._timeouts))

@@ -26,6 +26,7 @@ class JsonSocket:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.settimeout(None)
         self.socket = connection
+        self.greeting: Message = {}  # What the peer said at the rendezvous.
         self._sending = threading.Lock()
         self._buffer = bytearray()
 

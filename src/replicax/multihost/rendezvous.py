@@ -1,7 +1,8 @@
 """The rendezvous: hosts connect to the chief in any order, and name any that does not come.
 
 The chief listens on its own port only until all are there. The connections stay open for the
-side channel, and the port passes to JAX's coordination service.
+side channel, and the port passes to JAX's coordination service. In a large job, hosts then meet
+their parents in the side channel's tree in the same way.
 """
 
 import contextlib
@@ -11,9 +12,11 @@ import select
 import selectors
 import socket
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
+from replicax.cluster.address import Address
 from replicax.cluster.roles import HostList
+from replicax.multihost import tree
 from replicax.multihost.json_socket import JsonSocket, Message
 from replicax.multihost.timeouts import NOTICE_SECONDS
 
@@ -21,6 +24,7 @@ _logger = logging.getLogger("replicax")
 
 _TICK_SECONDS = 0.25
 _RETRY_SECONDS = 0.05
+_MOST_LISTED = 64
 _LONGEST_GREETING = 1 << 16
 
 
@@ -50,19 +54,20 @@ class _Deadline:
 
 
 def gather_hosts(
-    listener: socket.socket, members: HostList, timeout: float
+    listener: socket.socket, members: HostList, timeout: float, expected: set[int] | None = None
 ) -> dict[int, JsonSocket]:
-    """On the chief: waits for all other hosts, and returns a channel to each by its index."""
+    """Waits for the `expected` hosts, by default all others, and returns a channel to each."""
     deadline = _Deadline(members, timeout)
     present: dict[int, JsonSocket] = {}
-    expected = set(range(1, len(members.names)))
+    expected = expected or set(range(1, len(members.names)))
     with selectors.DefaultSelector() as selector:
         selector.register(listener, selectors.EVENT_READ)
         try:
             told, told_at = expected, 0.0
             while missing := expected - present.keys():
                 if missing != told and time.monotonic() > told_at + _TICK_SECONDS:
-                    _send_all(present.values(), {"kind": "missing", "hosts": sorted(missing)})
+                    listed = sorted(missing)[:_MOST_LISTED]
+                    _send_all(present.values(), {"kind": "missing", "hosts": listed})
                     told, told_at = missing, time.monotonic()
                 deadline.check(sorted(missing))
                 for key, _ in selector.select(_TICK_SECONDS):
@@ -80,35 +85,50 @@ def gather_hosts(
     return present
 
 
-def report_to_chief(members: HostList, timeout: float) -> JsonSocket:
-    """On the other hosts: returns the connection to the chief, once all hosts are there."""
+def report_to_chief(
+    members: HostList,
+    timeout: float,
+    gatherer: tuple[int, Address] | None = None,
+    introduce: Callable[[JsonSocket], Message] = lambda _: {},
+) -> JsonSocket:
+    """Returns the connection to the chief, or to another `gatherer`, once it has all its hosts.
+
+    `introduce` gives further fields for the greeting.
+    """
+    host, address = gatherer or (0, members.addresses[0])
     deadline = _Deadline(members, timeout)
     while True:
         try:
-            channel = JsonSocket(socket.create_connection(members.addresses[0], min(timeout, 5)))
+            channel = JsonSocket(socket.create_connection(address, min(timeout, 5)))
         except OSError as error:
-            deadline.check([0], f" Connecting to it gives: {error.strerror or error}.")
+            deadline.check([host], f" Connecting to {address} gives: {error.strerror or error}.")
         else:
             with contextlib.ExitStack() as cleanup:
                 cleanup.callback(channel.close)
-                if _await_go_ahead(channel, members, deadline):
+                hello = {
+                    "kind": "hello",
+                    "index": members.index,
+                    "cluster": _cluster_digest(members),
+                }
+                channel.send(hello | introduce(channel))
+                if _await_go_ahead(channel, host, deadline):
                     cleanup.pop_all()
                     return channel
-            deadline.check([0], " Something else answers at its port.")
+            deadline.check([host], " Something else answers at its port.")
         time.sleep(_RETRY_SECONDS * (1 + min(deadline.elapsed, 20)))
 
 
-def _await_go_ahead(channel: JsonSocket, members: HostList, deadline: _Deadline) -> bool:
+def _await_go_ahead(channel: JsonSocket, gatherer: int, deadline: _Deadline) -> bool:
     """False if the peer closes the connection, or does not speak our protocol."""
-    channel.send({"kind": "hello", "index": members.index, "cluster": _cluster_digest(members)})
-    missing = [0]
+    missing = [gatherer]
     while True:
         if select.select([channel], [], [], _TICK_SECONDS)[0]:
             # Reading byte by byte leaves all that follows "go" in the socket, for `HubClient`.
             match channel.receive(size=1):
                 case None:
                     return False
-                case [{"kind": "go"}]:
+                case [{"kind": "go"} as go]:
+                    channel.greeting = go
                     return True
                 case [{"kind": "refused", "why": why}]:
                     raise RuntimeError(why)
@@ -144,7 +164,7 @@ def _admit(
             name = members.names[index]
             why = f"Two processes say they are {name}. Give each its own task index."
         else:
-            present[index] = source
+            present[index], source.greeting = source, messages[0]
             return
         _logger.warning("A process was turned away: %s", why)
         source.send({"kind": "refused", "why": why})
@@ -162,4 +182,4 @@ def _send_all(channels: Iterable[JsonSocket], message: Message) -> None:
 def _cluster_digest(members: HostList) -> str:
     # Host names are left out: behind NAT, tasks know each other by different ones.
     ports = [address.port for address in members.addresses]
-    return hashlib.sha256(repr((members.names, ports)).encode()).hexdigest()
+    return hashlib.sha256(repr((members.names, ports, tree.fan_out())).encode()).hexdigest()

@@ -1,5 +1,6 @@
 """Joins this process to its job: the rendezvous, `jax.distributed` and the side channel."""
 
+import contextlib
 import dataclasses
 import os
 import signal
@@ -11,19 +12,17 @@ from typing import Any
 import jax
 
 from replicax.cluster import hardware
-from replicax.cluster.address import Address, listen, parse_address
+from replicax.cluster.address import Address, listen
+from replicax.cluster.launchers import RankResolver, detect_launcher
 from replicax.cluster.resolvers import ClusterResolver
 from replicax.cluster.roles import HostList, training_hosts
-from replicax.cluster.slurm import SlurmClusterResolver, slurm_task_count
 from replicax.cluster.tf_config import TFConfigClusterResolver
-from replicax.cluster.tpu import TPUClusterResolver
+from replicax.cluster.tpu import TPUClusterResolver, listed_processes
 from replicax.core import jax_compat
 from replicax.core.hosts import Hosts
 from replicax.multihost.hosts import ClusterHosts
-from replicax.multihost.hub import Hub
 from replicax.multihost.hub_client import HubClient
-from replicax.multihost.json_socket import JsonSocket
-from replicax.multihost.rendezvous import gather_hosts, report_to_chief
+from replicax.multihost.side_channel import open_side_channel
 from replicax.multihost.timeouts import Timeouts, whole_seconds
 
 _PORT_KEY = "replicax/rendezvous_port"
@@ -35,6 +34,7 @@ class Job:
 
     hosts: ClusterHosts
     members: HostList | None  # None if `jax.distributed` was started without a resolver.
+    resolver: ClusterResolver | None = None  # The one that listed the members.
     has_devices: bool = False
 
 
@@ -42,16 +42,31 @@ _job: Job | None = None
 
 
 def default_resolver() -> ClusterResolver:
-    """`TF_CONFIG` if it lists a cluster, else the Slurm step if it has several tasks."""
+    """`TF_CONFIG` if it says anything, else the job that is running, else the launcher's."""
     resolver = TFConfigClusterResolver()
-    if not resolver.cluster_spec() and resolver.task_type is None and slurm_task_count() > 1:
-        return SlurmClusterResolver()
-    return resolver
+    if resolver.cluster_spec() or resolver.task_type is not None:
+        return resolver
+    if _job and _job.resolver:
+        return _job.resolver
+    if jax.distributed.is_initialized():
+        coordinator, count, index, _ = jax_compat.distributed_job()
+        return RankResolver("jax.distributed", _coordinator(coordinator), count, index)
+    return detect_launcher() or resolver
+
+
+def _coordinator(text: str) -> Address:
+    host, _, port = text.rpartition(":")  # JAX leaves an IPv6 host without its brackets.
+    return Address(host.rpartition("/")[2].strip("[]"), int(port)).explicit()
 
 
 def current_hosts() -> Hosts:
     """The hosts that this process has joined, or else itself alone."""
     return _job.hosts if _job else Hosts()
+
+
+def started_hosts() -> Hosts | None:
+    """The hosts of the job, once `start` has returned."""
+    return _job.hosts if _job and _job.has_devices else None
 
 
 def has_peers() -> bool:
@@ -71,6 +86,12 @@ def start(resolver: ClusterResolver, timeouts: Timeouts) -> Hosts:
             # hosts that reached one function from different lines would wait for ever.
             jax.config.update("jax_traceback_in_locations_limit", 0)
         job.has_devices = True
+    if job is None and jax.process_count() > 1:  # libtpu connects a pod's chips by itself.
+        raise RuntimeError(
+            f"JAX sees the devices of {jax.process_count()} processes, but this one cannot find "
+            "the others, so each would act as the chief. Make the strategy before any other use of "
+            "JAX, or set JAX_COORDINATOR_ADDRESS, JAX_NUM_PROCESSES and JAX_PROCESS_ID."
+        )
     return current_hosts()
 
 
@@ -83,10 +104,14 @@ def connect(resolver: ClusterResolver, timeouts: Timeouts) -> Job | None:
             "pass one such as `rx.SimpleClusterResolver(cluster_spec, task_type=, task_id=)`."
         )
     members = training_hosts(resolver)
+    if members is None:
+        _detect_pod(resolver, timeouts)
     if _job is None and jax.distributed.is_initialized():
         _job = _adopt(members, timeouts)
     elif _job is None and members:
-        _job = _join(members, timeouts)
+        _require_fresh_jax(f"a cluster of {len(members.names)} processes")
+        hardware.keep_gpus(resolver._gpu_share())
+        _job = Job(_join(members, timeouts), members, resolver)
     elif _job and _job.members and members not in (None, _job.members):
         raise RuntimeError(
             f"This process is {_job.members} already, and cannot also be {members}. JAX joins "
@@ -95,14 +120,14 @@ def connect(resolver: ClusterResolver, timeouts: Timeouts) -> Job | None:
     return _job
 
 
-def detect_pod(resolver: ClusterResolver, timeouts: Timeouts) -> None:
+def _detect_pod(resolver: ClusterResolver, timeouts: Timeouts) -> None:
     """Lets JAX find the other hosts, on a real TPU host whose environment does not list them."""
     unlisted = isinstance(resolver, TPUClusterResolver) and not resolver.cluster_spec()
     if not unlisted or not hardware.uses_tpu() or jax.distributed.is_initialized():
         return
     if jax_compat.backend_started() and jax.process_count() == 1:
         return  # One host, as in a notebook that has used JAX already.
-    if "TPU_SKIP_MDS_QUERY" in os.environ and "TPU_WORKER_HOSTNAMES" not in os.environ:
+    if "TPU_SKIP_MDS_QUERY" in os.environ and not listed_processes()[1]:
         return  # Neither the metadata server nor the environment can list the hosts.
     _require_fresh_jax("a TPU pod")
     _initialize_jax(timeouts)
@@ -130,11 +155,9 @@ def _initialize_jax(timeouts: Timeouts, **job: Any) -> None:
         signal.signal(signal.SIGTERM, handler)
 
 
-def _join(members: HostList, timeouts: Timeouts) -> Job:
-    _require_fresh_jax(f"a cluster of {len(members.names)} processes")
+def _join(members: HostList, timeouts: Timeouts) -> ClusterHosts:
     chief = members.addresses[0]
-    # Only the chief needs its port, but binding it on every host detects a task that runs twice.
-    with listen(members.addresses[members.index]) as listener:
+    with contextlib.nullcontext() if members.index else listen(chief) as listener:
         hosts, own_ip = _meet(listener, members, timeouts)
     if members.index:
         _await_service(chief, timeouts.startup)
@@ -148,7 +171,7 @@ def _join(members: HostList, timeouts: Timeouts) -> Job:
     )
     if own_ip:
         jax_compat.bind_cpu_collectives(own_ip)
-    return Job(hosts, members)
+    return hosts
 
 
 def _adopt(members: HostList | None, timeouts: Timeouts) -> Job | None:
@@ -162,9 +185,9 @@ def _adopt(members: HostList | None, timeouts: Timeouts) -> Job | None:
         )
     if count == 1:
         return None
-    host = parse_address(coordinator).explicit().host
-    with listen(Address(host, 0)) as listener:
-        if index == 0:
+    host = _coordinator(coordinator).host
+    with contextlib.nullcontext() if index else listen(Address(host, 0)) as listener:
+        if listener:
             store.key_value_set(_PORT_KEY, str(listener.getsockname()[1]))
         milliseconds = 1000 * whole_seconds(timeouts.startup)
         try:
@@ -176,28 +199,17 @@ def _adopt(members: HostList | None, timeouts: Timeouts) -> Job | None:
             ) from None
         names = tuple(f"process {i}" for i in range(count))
         met = HostList(names, (Address(host, int(port)),), index)
-        hosts, _ = _meet(listener, met, timeouts)
+        hosts, own_ip = _meet(listener, met, timeouts)
+    if own_ip and not jax_compat.backend_started():
+        jax_compat.bind_cpu_collectives(own_ip)
     return Job(hosts, None)
 
 
 def _meet(
-    listener: socket.socket, members: HostList, timeouts: Timeouts
+    listener: socket.socket | None, members: HostList, timeouts: Timeouts
 ) -> tuple[ClusterHosts, str | None]:
     """Holds the rendezvous. Also returns an IP address at which all other hosts can reach this."""
-    if members.index:
-        channel = report_to_chief(members, timeouts.startup)
-        sockets = [channel.socket]
-    else:
-        others = gather_hosts(listener, members, timeouts.startup)
-        channel, hub_end = map(JsonSocket, socket.socketpair())
-        sockets = [other.socket for other in others.values()]
-        for other in others.values():
-            other.send({"kind": "go"})
-        hub = Hub([hub_end, *(others[i] for i in sorted(others))], members.names, timeouts)
-        threading.Thread(target=hub.serve, name="replicax-hub", daemon=True).start()
-    ips = {Address(s.getsockname()[0].removeprefix("::ffff:"), 0) for s in sockets}
-    all_local = members.addresses[0].is_loopback
-    own_ip = min((ip.host for ip in ips if all_local or not ip.is_loopback), default=None)
+    channel, own_ip = open_side_channel(listener, members, timeouts)
     return ClusterHosts(HubClient(channel, members.names, members.index, timeouts)), own_ip
 
 

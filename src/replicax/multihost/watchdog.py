@@ -5,11 +5,12 @@ It has no clock, socket or thread of its own: the hub feeds it and acts on what 
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from replicax.cluster.roles import join_names
 from replicax.core.hosts import Ticket
+from replicax.multihost import tree
 from replicax.multihost.timeouts import NOTICE_SECONDS, Timeouts
 
 PROGRAMS = "programs"
@@ -20,9 +21,10 @@ TRACE_CHECKSUM = ", traced as "
 # A background thread may yet supply what a wait lacks, so a deadlock must last this long.
 _DEADLOCK_SECONDS = 5.0
 _SHOWN_CHARACTERS = 600
+_LONG_COMPILE_SECONDS = 300.0
 
-# For each incomplete round, the values of the hosts that have joined it.
-OpenRounds = Mapping[Ticket, Mapping[int, object]]
+# For each incomplete round, the hosts that have joined it.
+OpenRounds = Mapping[Ticket, Container[int]]
 
 
 class Wait(NamedTuple):
@@ -76,6 +78,7 @@ class Watchdog:
         self._stalls: dict[int, _Stall] = {}
         self._deadlocked_since: dict[Ticket, float] = {}
         self._running = _Stall(None, now, min(NOTICE_SECONDS, timeouts.stuck / 2))
+        self._compiling = _Stall(None, now, _LONG_COMPILE_SECONDS)
 
     def hear(self, host: int, status: HostStatus, now: float) -> None:
         self._statuses[host], self._heard[host] = status, now
@@ -93,6 +96,7 @@ class Watchdog:
             self._silence(now),
             self._stall(waits, open_rounds, now),
             self._endless_program(now),
+            self._long_compile(now),
         )
         return [finding for finding in findings if finding]
 
@@ -122,16 +126,23 @@ class Watchdog:
         limit = self._timeouts.silence
         silent = {host for host, heard in enumerate(self._heard) if now - heard > limit}
         silent -= self._called_silent | {h for h, s in enumerate(self._statuses) if s.compiling}
-        if not silent:
-            return None
         self._called_silent |= silent
-        return Finding(describe_silence(self._list(sorted(silent)), self._timeouts))
+        # Reports pass through other hosts, and one that is frozen silences all those below it.
+        named = [
+            host
+            for host in sorted(silent)
+            if all(
+                now - self._heard[above.start] < limit - 1
+                for above in tree.path_to(host, len(self._names))[1:-1]
+            )
+        ]
+        return Finding(describe_silence(self._list(named), self._timeouts)) if named else None
 
     def _stall(self, waits: dict[int, Wait], rounds: OpenRounds, now: float) -> Finding | None:
         """Finds stuck hosts: others wait for them, but they neither wait nor make progress."""
         least = min(status.programs for status in self._statuses)
         ahead = {host for host, status in enumerate(self._statuses) if status.programs > least}
-        waiting = sorted(ahead | waits.keys())
+        waiting = ahead | waits.keys()
         tickets = {wait.round for wait in waits.values()}
         earlier, self._stalls = self._stalls, {}
         for host, status in enumerate(self._statuses):
@@ -152,10 +163,11 @@ class Watchdog:
         if not fatal and seconds < longest.next_notice:
             return None
         longest.next_notice *= 2
-        text = self._describe_stall(waiting, waits, seconds)
-        return Finding(
-            text + self._describe_limit(fatal) * (not patient), fatal, list(self._stalls)
-        )
+        text = self._describe_stall(sorted(waiting), waits, seconds)
+        if not patient:
+            is_busy = all(self._statuses[host].running for host in self._stalls)
+            text += self._describe_limit(fatal) + f" {_ALL_HOSTS}" * (fatal and not is_busy)
+        return Finding(text, fatal, list(self._stalls))
 
     def _endless_program(self, now: float) -> Finding | None:
         """Finds a program that all hosts have started, and that the devices do not finish."""
@@ -177,11 +189,27 @@ class Watchdog:
         )
         return Finding(text + self._describe_limit(fatal), fatal)
 
+    def _long_compile(self, now: float) -> Finding | None:
+        """Warns of a compiler that takes minutes. It is never fatal, since some programs do."""
+        compiling = [host for host, status in enumerate(self._statuses) if status.compiling]
+        stall, counts = self._compiling, {self._statuses[host].programs for host in compiling}
+        if not compiling or stall.mark != counts:
+            self._compiling = _Stall(counts, now, _LONG_COMPILE_SECONDS)
+        if (seconds := now - self._compiling.since) < self._compiling.next_notice:
+            return None
+        self._compiling.next_notice *= 2
+        places = {host: f"is at {self._statuses[host].where}" for host in compiling}
+        return Finding(
+            f"Still compiling after {seconds:.0f} s:\n{tabulate(self._names, places)}\nOn GPUs, "
+            "hosts share XLA's autotuning, and wait for ever for a host that compiles another "
+            "program. XLA_FLAGS=--xla_gpu_shard_autotuning=false turns that off."
+        )
+
     def _describe_limit(self, is_reached: bool) -> str:
+        opening = "The job has reached" if is_reached else "That may be healthy. The job ends at"
         return (
-            f"\nThe job {'has reached' if is_reached else 'ends at'} its limit of "
-            f"{self._timeouts.stuck:g} s, which stuck_timeout= or REPLICAX_STUCK_TIMEOUT sets. "
-            f"{_ALL_HOSTS}"
+            f"\n{opening} its limit of {self._timeouts.stuck:g} s, which stuck_timeout= or "
+            "REPLICAX_STUCK_TIMEOUT sets."
         )
 
     def _describe_stall(self, waiting: list[int], waits: dict[int, Wait], seconds: float) -> str:

@@ -31,7 +31,7 @@ class MultiWorkerMirroredStrategy(Strategy):
     it spans this host's devices.
 
     Args:
-        cluster_resolver: By default `TF_CONFIG`, or else the Slurm step.
+        cluster_resolver: By default `TF_CONFIG`, or else what the launcher or the TPU pod says.
         communication_options: "auto", "ring" or "nccl". Checked only: XLA picks the algorithm.
         variable_partitioner: Shards each Variable that has no partitioner of its own.
         mesh: A mesh with devices of every host, or a function that makes one once they are known.

@@ -6,15 +6,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from replicax.collectives import ops
 from replicax.collectives.group import Group
-from replicax.core import arrays
+from replicax.core import arrays, jax_compat
 from replicax.core.context import current
 from replicax.core.enums import ReduceOp
 from replicax.core.mesh import DEFAULT_AXIS_NAME
 from replicax.core.values import Mirrored, PerReplica, ReplicaSpec
 from replicax.cross_replica import combining
+from replicax.multihost.fingerprints import is_local
 from replicax.strategies import replica_context
 from replicax.strategies.merge_values import MergeValue, is_whole_leaf, require_same
 from replicax.variables import conversions
@@ -57,7 +59,19 @@ def reduce(strategy: Any, op: ReduceOp, value: Any, axis: int | None) -> Any:
     def compiled(spec: ReplicaSpec) -> combining.Combiner:
         return combining.reducer(spec, op, axis)
 
+    replicas = strategy._replicas
+    is_one_each = replicas.hosts.count == replicas.grid.size == group.size > 1
+    if is_one_each and current.trace_state is None:
+        value = jax.tree.map(lambda x: _as_hosts_value(strategy, x), value, is_leaf=is_whole_leaf)
     return _combine(strategy, value, "reduce", compiled, in_step, plain, sparse)
+
+
+def _as_hosts_value(strategy: Any, leaf: Any) -> Any:
+    """Where each host has one replica, a host's own plain value is that replica's."""
+    is_own_array = isinstance(leaf, jax.Array) and is_local(leaf) and jax_compat.is_eager()
+    if is_own_array or isinstance(leaf, (np.ndarray, np.generic, *arrays.NUMBER_TYPES)):
+        return strategy.distribute_values_from_function(lambda _: leaf)
+    return leaf
 
 
 def gather(strategy: Any, value: Any, axis: int) -> Any:

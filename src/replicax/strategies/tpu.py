@@ -7,6 +7,8 @@ import jax
 
 from replicax.cluster import tpu
 from replicax.cluster.resolvers import ClusterResolver
+from replicax.cluster.roles import training_hosts
+from replicax.core import jax_compat
 from replicax.core.devices import Device, DeviceLike, resolve_devices
 from replicax.core.hosts import Hosts
 from replicax.core.mesh import DEFAULT_AXIS_NAME, AxisName
@@ -69,11 +71,10 @@ class TPUStrategy(Strategy):
         resolver, hosts = tpu_cluster_resolver, Hosts()
         if given is None:
             tpu.require_tpu()
-            resolver = tpu.TPUClusterResolver() if resolver is None else resolver
-            startup.detect_pod(resolver, timeouts)
+            resolver = _default_resolver() if resolver is None else resolver
             hosts = startup.start(resolver, timeouts)
-        elif jax.distributed.is_initialized() and _span_this_job(given):
-            resolver = tpu.TPUClusterResolver() if resolver is None else resolver
+        elif jax_compat.backend_started() and _span_this_job(given):
+            resolver = _default_resolver() if resolver is None else resolver
             hosts = startup.start(resolver, timeouts)
         if (platform := (given or jax.devices())[0].platform) != "tpu":
             raise RuntimeError(
@@ -87,6 +88,15 @@ class TPUStrategy(Strategy):
             variable_partitioner=variable_partitioner,
             cluster_resolver=resolver,
         )
+
+
+def _default_resolver() -> ClusterResolver:
+    """The slice, unless only a launcher lists the hosts."""
+    own = tpu.TPUClusterResolver()
+    if own.cluster_spec() or jax.distributed.is_initialized():
+        return own
+    launched = startup.default_resolver()
+    return launched if training_hosts(launched) else own
 
 
 def in_chip_order(devices: Sequence[Device]) -> list[Device]:

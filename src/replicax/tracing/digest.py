@@ -55,7 +55,7 @@ def _trace_checksum(trace: Trace, replicas: ReplicaMesh) -> int:
     outputs = origins.run(trace.jaxpr, inputs, _Origin())
     written = trace.split_outputs(outputs)[1]
     names = [storage.job_name for storage in written]
-    if _communicates(trace, replicas):
+    if communicates(trace, replicas):
         return checksum((origins.made, outputs, names))
     shared = [
         origin
@@ -66,7 +66,7 @@ def _trace_checksum(trace: Trace, replicas: ReplicaMesh) -> int:
     return checksum((_merge(outputs).operations, shared, names))
 
 
-def _communicates(trace: Trace, replicas: ReplicaMesh) -> bool:
+def communicates(trace: Trace, replicas: ReplicaMesh) -> bool:
     """Whether the program has collectives, its own or those that the compiler adds."""
     return (
         trace.is_global

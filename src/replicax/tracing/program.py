@@ -89,8 +89,12 @@ class Program:
         self.line: int | None = None  # Where the function is defined, which tells lambdas apart.
         self._call = ""
         if replicas.hosts.count > 1:
-            from replicax.tracing.digest import describe_call
+            from replicax.tracing.digest import communicates, describe_call
 
+            if replicas.platform == "gpu" and not communicates(trace, replicas):
+                # Hosts share XLA's autotuning by the program's fingerprint, and wait for a day for
+                # a host whose program has other constants. Only such a step may have those.
+                self.compiled = jit(compiler_options={"xla_gpu_shard_autotuning": False})
             self._call = describe_call(arguments, trace, replicas)
 
     def _jit(self, body: Body, wrappers: Sequence[Any]) -> Callable[..., Any]:
@@ -229,7 +233,8 @@ class Program:
             for storage in self._visitors:  # The hosts agree on their values first.
                 storage.require_value()
                 storage.buffers_to_read(self.replicas)
-            hosts.announce(self._description, [args[i] for i in self._shared])
+            shared = [args[i] for i in self._shared]
+            hosts.announce(self._description, shared, bool(self._donated))
         if self._shared:
             self._place(args, to_place)
         if not self._has_run:
@@ -242,6 +247,8 @@ class Program:
                 error.add_note(self.memory_advice)
             raise
         self._has_run = True
+        if hosts.count > 1:
+            hosts.note_results(outputs)
         if self._is_paced:
             pacing.keep_pace(outputs[:1] or [s.buffers[:1] for s, _ in self._to_write[:1]])
         return outputs
