@@ -12,7 +12,8 @@ from jax.sharding import Mesh
 from replicax.cluster import hardware
 from replicax.core.devices import Device
 from replicax.core.mesh import ReplicaMesh
-from replicax.strategies.tpu import TPUStrategy, in_chip_order
+from replicax.core.named_mesh import in_chip_order
+from replicax.strategies.tpu import TPUStrategy
 
 # Gigabytes on each JAX device, as Google lists them for each generation.
 _CAPACITY = {"TPU v2": 8, "TPU v3": 16, "TPU v4": 32, "TPU v5 lite": 16, "TPU v5": 95}

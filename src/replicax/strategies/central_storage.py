@@ -3,10 +3,13 @@
 from collections.abc import Iterable
 
 import jax
+from jax.sharding import Mesh
 
-from replicax.core.devices import DeviceLike, resolve_device, resolve_devices
-from replicax.core.mesh import ReplicaMesh
+from replicax.core.devices import DeviceLike, resolve_device
+from replicax.core.mesh import DEFAULT_AXIS_NAME, AxisName
+from replicax.core.named_mesh import AxisSizes
 from replicax.strategies.base import Strategy
+from replicax.strategies.mirrored import replicas_on
 
 
 class CentralStorageStrategy(Strategy):
@@ -17,6 +20,8 @@ class CentralStorageStrategy(Strategy):
     Args:
         compute_devices: One for each replica. By default all local devices.
         parameter_device: By default the CPU, or the compute device if there is only one.
+        mesh: The compute devices' mesh, as for `MirroredStrategy`. Variables stay whole.
+        axis_name: The axis, or the axes of `mesh`, along which the replicas lie.
 
     >>> strategy = rx.CentralStorageStrategy(["CPU:0", "CPU:1"], "CPU:2")
     >>> with strategy.scope():
@@ -30,12 +35,16 @@ class CentralStorageStrategy(Strategy):
         self,
         compute_devices: Iterable[DeviceLike] | None = None,
         parameter_device: DeviceLike | None = None,
+        *,
+        mesh: AxisSizes | Mesh | None = None,
+        axis_name: AxisName = DEFAULT_AXIS_NAME,
     ) -> None:
-        devices = resolve_devices(compute_devices)
+        replicas = replicas_on(compute_devices, mesh, axis_name)
+        devices = list(replicas.grid.flat)
         if parameter_device is None:
             parameter_device = devices[0] if len(devices) == 1 else _host_or(devices[0])
         self._parameter_device = resolve_device(parameter_device)
-        super().__init__(ReplicaMesh.over(devices))
+        super().__init__(replicas)
 
 
 def _host_or(fallback: DeviceLike) -> DeviceLike:

@@ -1,6 +1,6 @@
 """`MultiWorkerMirroredStrategy`: synchronous training on the devices of several processes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -11,15 +11,16 @@ from replicax.core.devices import Device
 from replicax.core.enums import ReduceOp
 from replicax.core.hosts import Hosts
 from replicax.core.mesh import DEFAULT_AXIS_NAME, AxisName, ReplicaMesh
+from replicax.core.named_mesh import AxisSizes
 from replicax.core.values import ReplicaSpec
 from replicax.cross_replica import combining
 from replicax.multihost import startup
 from replicax.multihost.timeouts import Timeouts
 from replicax.strategies.base import Strategy
 from replicax.strategies.mirrored import replicas_on
-from replicax.variables.partitioners import Partitioner, require_partitioner
+from replicax.variables.partitioners import AnyPartitioner, require_partitioner
 
-MeshLike = Mesh | Callable[[], Mesh]
+MeshLike = AxisSizes | Mesh | Callable[[], AxisSizes | Mesh]
 
 _COMMUNICATION = ("AUTO", "RING", "NCCL")
 
@@ -34,7 +35,8 @@ class MultiWorkerMirroredStrategy(Strategy):
         cluster_resolver: By default `TF_CONFIG`, or else what the launcher or the TPU pod says.
         communication_options: "auto", "ring" or "nccl". Checked only: XLA picks the algorithm.
         variable_partitioner: Shards each Variable that has no partitioner of its own.
-        mesh: A mesh with devices of every host, or a function that makes one once they are known.
+        mesh: Sizes such as `{"data": -1, "model": 8}`, of which the first spans the hosts. Or a
+            mesh with devices of every host, or a function that makes one once they are known.
         axis_name: The axis, or the axes of `mesh`, along which the replicas lie.
         startup_timeout: Seconds to wait for all hosts to make their strategy.
         heartbeat_timeout: Seconds of silence after which a host counts as dead.
@@ -49,7 +51,7 @@ class MultiWorkerMirroredStrategy(Strategy):
         cluster_resolver: ClusterResolver | None = None,
         communication_options: object = None,
         *,
-        variable_partitioner: Partitioner | None = None,
+        variable_partitioner: AnyPartitioner | None = None,
         mesh: MeshLike | None = None,
         axis_name: AxisName = DEFAULT_AXIS_NAME,
         startup_timeout: float | None = None,
@@ -79,7 +81,8 @@ def replicas_on_hosts(
     """The replicas of `mesh`, or else one on each of `devices()`, once all hosts agree on them."""
     if callable(mesh) and not isinstance(mesh, Mesh):
         mesh = mesh()
-    replicas = replicas_on(devices() if mesh is None else None, mesh, axis_name, hosts)
+    needs_devices = mesh is None or isinstance(mesh, Mapping)
+    replicas = replicas_on(devices() if needs_devices else None, mesh, axis_name, hosts)
     if hosts.count > 1:
         ids, shape = replicas.mesh.device_ids.ravel().tolist(), dict(replicas.mesh.shape)
         hosts.announce(f"make a strategy along {axis_name!r} of {shape} on the devices {ids}")

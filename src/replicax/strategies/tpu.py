@@ -1,7 +1,6 @@
 """`TPUStrategy`: synchronous training on a TPU slice or pod."""
 
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import jax
 
@@ -12,11 +11,12 @@ from replicax.core import jax_compat
 from replicax.core.devices import Device, DeviceLike, resolve_devices
 from replicax.core.hosts import Hosts
 from replicax.core.mesh import DEFAULT_AXIS_NAME, AxisName
+from replicax.core.named_mesh import in_chip_order
 from replicax.multihost import startup
 from replicax.multihost.timeouts import Timeouts
 from replicax.strategies.base import Strategy
 from replicax.strategies.multi_worker import MeshLike, replicas_on_hosts
-from replicax.variables.partitioners import Partitioner, require_partitioner
+from replicax.variables.partitioners import AnyPartitioner, require_partitioner
 
 
 class TPUStrategy(Strategy):
@@ -29,7 +29,8 @@ class TPUStrategy(Strategy):
         devices: By default all. With those of `jax.experimental.topologies`, steps can be
             compiled on a machine that has no TPU.
         variable_partitioner: Shards each Variable that has no partitioner of its own.
-        mesh: In place of `devices`: a mesh, or a function that makes one once all hosts are known.
+        mesh: Sizes such as `{"data": -1, "model": 8}`, of which the first spans the slices. Or, in
+            place of `devices`, a mesh or a function that makes one once all hosts are known.
         axis_name: The axis, or the axes of `mesh`, along which the replicas lie.
         startup_timeout: Seconds to wait for all hosts to make their strategy.
         heartbeat_timeout: Seconds of silence after which a host counts as dead.
@@ -45,7 +46,7 @@ class TPUStrategy(Strategy):
         spmd_xla_partitioning: bool = False,
         *,
         devices: Iterable[DeviceLike] | None = None,
-        variable_partitioner: Partitioner | None = None,
+        variable_partitioner: AnyPartitioner | None = None,
         mesh: MeshLike | None = None,
         axis_name: AxisName = DEFAULT_AXIS_NAME,
         startup_timeout: float | None = None,
@@ -59,7 +60,7 @@ class TPUStrategy(Strategy):
                 "JAX has no device assignment. To spread each replica over several chips, pass "
                 "`mesh=` with a model axis, and the replicas' axis as `axis_name=`."
             )
-        if devices is not None and mesh is not None:
+        if devices is not None and not isinstance(mesh, Mapping | None):
             raise ValueError("Pass `devices` or `mesh`, not both: a mesh lists its devices.")
         require_partitioner(variable_partitioner, "variable_partitioner")
         timeouts = Timeouts.choose(
@@ -97,24 +98,6 @@ def _default_resolver() -> ClusterResolver:
         return own
     launched = startup.default_resolver()
     return launched if training_hosts(launched) else own
-
-
-def in_chip_order(devices: Sequence[Device]) -> list[Device]:
-    """Slice by slice, and in each the order that JAX advises for its topology."""
-    from jax.experimental import mesh_utils
-
-    ordered: list[Device] = []
-    for _, group in itertools.groupby(sorted(devices, key=_position), lambda d: _position(d)[0]):
-        chips = list(group)
-        try:
-            ordered.extend(mesh_utils.create_device_mesh((len(chips),), chips))
-        except (AssertionError, NotImplementedError, ValueError):  # Not a whole block of chips.
-            ordered.extend(chips)
-    return ordered
-
-
-def _position(device: Device) -> tuple[int, Sequence[int], int]:
-    return getattr(device, "slice_index", 0), device.coords[::-1], device.core_on_chip
 
 
 def _span_this_job(devices: Sequence[Device]) -> bool:

@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from replicax.core import arrays
 from replicax.core.arrays import Shape
 from replicax.core.mesh import MeshAxis, ReplicaMesh, axis_names_in
+from replicax.variables.partitioners import require_rank
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,16 +96,16 @@ class Layout:
     ) -> "Layout":
         """Resolves a spec. Within one dimension, the replicas' axes become the slowest."""
         names = [axis for entry in spec for axis in axis_names_in(entry)]
-        if len(spec) > len(shape):
-            raise ValueError(
-                f"{spec} has {len(spec)} entries, but {name} has shape {shape}. Give at most one "
-                "entry for each dimension."
-            )
-        if len(set(names)) < len(names) or not set(names) <= set(replicas.mesh.axis_names):
-            raise ValueError(
-                f"{spec} does not fit the mesh for {name}. Use each of the mesh's axes "
-                f"{replicas.mesh.axis_names} at most once, and no other."
-            )
+        require_rank(spec, shape, name)
+        known = replicas.mesh.axis_names
+        for axis in names:
+            if axis not in known or names.count(axis) > 1:
+                fault = "repeats the axis" if axis in known else "names the unknown axis"
+                raise ValueError(
+                    f"{spec} does not fit the mesh for {name}: it {fault} {axis!r}. Use each of "
+                    f"the mesh's axes {known} at most once, or add an axis to the strategy's "
+                    "`mesh`, where its size may be 1."
+                )
         resolved = tuple(replicas.resolve(axis_names_in(entry)) for entry in spec)
         layout = cls(shape, dtype, resolved if any(resolved) else ())  # type: ignore[arg-type]
         counts = {dim.axis: min(dim.num_shards, dim.length) for dim in layout.sharded_dims}

@@ -15,7 +15,7 @@ from replicax.core.mesh import ReplicaMesh
 from replicax.variables.device_storage import DeviceStorage, LayoutPlan, storage_on
 from replicax.variables.initial import InitialValue
 from replicax.variables.layout import Layout
-from replicax.variables.partitioners import Partitioner
+from replicax.variables.partitioners import AnyPartitioner, Choice
 from replicax.variables.placement import choose_layout, per_replica_layout
 from replicax.variables.storage import VariableStorage
 
@@ -26,7 +26,7 @@ class StorageRequest:
 
     name: str
     initial: InitialValue
-    partitioners: Sequence[Partitioner | None]  # One for each array.
+    partitioners: Sequence[Choice]  # One for each array.
     aggregation: VariableAggregation
     is_on_read: bool
 
@@ -37,7 +37,7 @@ class VariableOwner:
     _has_copy_per_replica = False  # Whether a sync-on-read Variable has one.
     _parameter_device: Device | None = None
 
-    def __init__(self, variable_partitioner: Partitioner | None = None) -> None:
+    def __init__(self, variable_partitioner: AnyPartitioner | None = None) -> None:
         self._variable_partitioner = variable_partitioner
         self._initializer_seeds = itertools.count()
         self._storages: weakref.WeakSet[VariableStorage] = weakref.WeakSet()

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 from jax.sharding import PartitionSpec
@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from replicax.core import arrays
 from replicax.core.context import current
 from replicax.core.counts import require_count
+from replicax.core.mesh import axis_names_in
 
 
 class Partitioner(Protocol):
@@ -31,6 +32,21 @@ class PathPartitioner(abc.ABC):
         self, path: str, shape: arrays.Shape, dtype: DTypeLike
     ) -> PartitionSpec | Partitioner | None:
         """The spec of the array at a path such as "layers/0/kernel", or who else decides."""
+
+    def _report_unused(self) -> None:  # noqa: B027
+        """Warns of any part of itself that no array has needed so far."""
+
+
+class ChosenSpec(NamedTuple):
+    """What a `PathPartitioner` has chosen for the array at a path."""
+
+    spec: PartitionSpec
+    path: str
+
+
+AnyPartitioner: TypeAlias = Partitioner | PathPartitioner
+# What decides the layout of one array.
+Choice: TypeAlias = Partitioner | ChosenSpec | None
 
 
 def _require_positive(**values: int | None) -> None:
@@ -151,9 +167,21 @@ class FullyShardedPartitioner:
 
     It spares axis 0 where it can, so that stacked layers can be scanned over.
 
+    Args:
+        num_shards: For hybrid sharding: so many neighbouring replicas hold the array once, and
+            the other such groups hold copies. Weights then travel only within a group.
+
     >>> rx.FullyShardedPartitioner()((32, 16, 10), jnp.float32)  # With 8 devices.
     [1, 8, 1]
+    >>> rx.FullyShardedPartitioner(num_shards=2)((32, 16, 10), jnp.float32)
+    [1, 2, 1]
     """
+
+    num_shards: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.num_shards is not None:
+            _require_positive(num_shards=self.num_shards)
 
     def __call__(self, shape: Sequence[int], dtype: DTypeLike, axis: int = 0) -> list[int]:
         count = current.strategy.num_replicas_in_sync if current.strategy else jax.device_count()
@@ -162,6 +190,8 @@ class FullyShardedPartitioner:
     def _best_counts(
         self, shape: Sequence[int], count: int, taken: Sequence[int] = ()
     ) -> list[int]:
+        count = self.num_shards or count
+
         def cost(axis: int) -> tuple[bool, float, bool, int]:
             length = max(shape[axis], 1)
             growth = -(-length // count) * count / length
@@ -187,6 +217,42 @@ class _FullyShardedLayers(FullyShardedPartitioner):
         return [1, *rest]
 
 
+def path_text(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def choice_for(
+    partitioner: AnyPartitioner | Choice, path: str, shape: arrays.Shape, dtype: DTypeLike
+) -> Choice:
+    """Asks a `PathPartitioner` about one array. Any other partitioner stays as it is."""
+    if not isinstance(partitioner, PathPartitioner):
+        return partitioner
+    chosen = partitioner.choose(path, shape, dtype)
+    return ChosenSpec(chosen, path) if isinstance(chosen, PartitionSpec) else chosen
+
+
+def choices_for(
+    given: Sequence[AnyPartitioner | None],
+    paths: Sequence[jax.tree_util.KeyPath],
+    types: Sequence[jax.ShapeDtypeStruct | jax.Array],
+    name: str = "",
+) -> list[Choice]:
+    """What decides for each array of a pytree. `name` is the path of an array that stands alone."""
+    shapes = [tuple(x.shape) for x in types]
+    chosen = [
+        choice_for(partitioner, path_text(path) or name, shape, x.dtype)
+        for partitioner, path, shape, x in zip(given, paths, shapes, types)
+    ]
+    return sparing_stacked_layers(chosen, paths, shapes)
+
+
+def report_unused_rules(*given: AnyPartitioner | None) -> None:
+    """Call it once a whole model has been laid out."""
+    for partitioner in given:
+        if isinstance(partitioner, PathPartitioner):
+            partitioner._report_unused()
+
+
 def sparing_stacked_layers(
     chosen: Sequence[Any], paths: Sequence[jax.tree_util.KeyPath], shapes: Sequence[arrays.Shape]
 ) -> list[Any]:
@@ -210,7 +276,9 @@ def sparing_stacked_layers(
         for i in members
     }
     return [
-        _FullyShardedLayers() if i in stacked and isinstance(p, FullyShardedPartitioner) else p
+        _FullyShardedLayers(p.num_shards)
+        if i in stacked and isinstance(p, FullyShardedPartitioner)
+        else p
         for i, p in enumerate(chosen)
     ]
 
@@ -240,9 +308,13 @@ def shard_counts(
 
 
 def choose_shards(
-    partitioner: Partitioner | None, shape: Sequence[int], dtype: DTypeLike, num_servers: int
+    partitioner: Choice, shape: Sequence[int], dtype: DTypeLike, num_servers: int
 ) -> tuple[int, int]:
     """The axis and the shard count of an array on parameter servers, which shard only one axis."""
+    if isinstance(partitioner, ChosenSpec):
+        require_rank(partitioner.spec, shape, repr(partitioner.path))
+        named = [axis for axis, entry in enumerate(partitioner.spec) if axis_names_in(entry)]
+        partitioner = fixed_size_partitioner(num_servers, named[0]) if named else None
     counts = shard_counts(partitioner, shape, dtype, num_servers)
     sharded = [(axis, count) for axis, count in enumerate(counts) if count > 1]
     if len(sharded) > 1:
@@ -253,9 +325,22 @@ def choose_shards(
     return sharded[0] if sharded else (0, 1)
 
 
+def require_rank(spec: PartitionSpec, shape: Sequence[int], name: str) -> None:
+    if len(spec) > len(shape):
+        raise ValueError(
+            f"{spec} has {len(spec)} entries, but {name} has shape {tuple(shape)}. Give at most "
+            "one entry for each dimension, or narrow the rule so that it leaves this array out."
+        )
+
+
+def is_partitioner(value: object) -> bool:
+    """None counts as one, which shards nothing."""
+    is_function = callable(value) and not isinstance(value, type)
+    return is_function or value is None or isinstance(value, PathPartitioner)
+
+
 def require_partitioner(partitioner: object, argument: str) -> None:
-    is_function = callable(partitioner) and not isinstance(partitioner, type)
-    if not (is_function or partitioner is None or isinstance(partitioner, PathPartitioner)):
+    if not is_partitioner(partitioner):
         raise TypeError(
             f"`{argument}` must be a partitioner, such as `rx.FixedShardsPartitioner(4)`, but is "
             f"{partitioner!r}."

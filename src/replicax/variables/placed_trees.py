@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 from jax.sharding import PartitionSpec
-from jax.tree_util import KeyPath
 
 from replicax.core import arrays, nnx_graph
+from replicax.core.array_paths import without_box_keys
 from replicax.core.mesh import ReplicaMesh, outside_user_mesh, sharding_of
 from replicax.core.state_tree import StateTree, TreeForm
 from replicax.core.trees import common_ending, path_names
@@ -18,8 +18,8 @@ from replicax.variables import conversions, partitioners
 from replicax.variables.device_storage import DeviceStorage
 from replicax.variables.initial import InitialValue
 from replicax.variables.layout import Layout
-from replicax.variables.partitioners import Partitioner
-from replicax.variables.placement import choose_layout
+from replicax.variables.partitioners import AnyPartitioner, ChosenSpec
+from replicax.variables.placement import choose_layout, unpadded
 from replicax.variables.variable import Variable
 
 _ARRAYS = (*arrays.ARRAY_TYPES, jax.ShapeDtypeStruct)
@@ -29,7 +29,7 @@ class ArraysToPlace:
     """A tree without its arrays, and what is known of each of those."""
 
     def __init__(self, state: StateTree, numbers: Sequence[int]) -> None:
-        paths, annotations = state.paths(), state.annotations()
+        paths, annotations = without_box_keys(state.paths(), state.form.outer), state.annotations()
         in_optax = state.enclosing(_is_optax_state)
         self.form: TreeForm = state.form
         self.numbers = numbers
@@ -45,25 +45,27 @@ class ArraysToPlace:
         self,
         types: Sequence[Any],
         specs: Sequence[PartitionSpec],
-        partitioner: Partitioner | None,
+        partitioner: AnyPartitioner | None,
         replicas: ReplicaMesh,
     ) -> list[Layout]:
         """The arrays' layouts. They have no padding, which the user's own code would see."""
         shapes = [tuple(x.shape) for x in types]
-        chosen = partitioners.sparing_stacked_layers([partitioner] * len(types), self.paths, shapes)
         root = self.form.outer.node_data()
         start = int(root is not None and root[0] is tuple)  # As in `(model, optimizer)`.
+        paths = [path[start:] for path in self.paths]
+        chosen = partitioners.choices_for([partitioner] * len(types), paths, types)
         layouts: list[Layout] = []
-        for i, owner in enumerate(self._owners(shapes)):
-            given = specs[i] or self._annotations[i] or PartitionSpec()
-            if owner is not None and not specs[i]:
-                i, given = owner, specs[owner] or self._annotations[owner] or PartitionSpec()
-            path: KeyPath = self.paths[i][start:]
-            if self._is_optimizer_state[i] and len(given) > len(shapes[i]):
-                given = PartitionSpec()  # NNX copies a parameter's annotation to factored moments.
-            dtype = types[len(layouts)].dtype
-            layouts.append(choose_layout(path, shapes[i], dtype, chosen[i], replicas, given))
-        return [layout.without_padding() for layout in layouts]
+        for own, owner in enumerate(self._owners(shapes)):
+            i = own if owner is None or specs[own] else owner
+            given, choice = specs[i] or self._annotations[i] or PartitionSpec(), chosen[i]
+            if self._is_optimizer_state[i]:
+                # A factored moment has its parameter's name and annotation, but fewer dimensions.
+                given = given if len(given) <= len(shapes[i]) else PartitionSpec()
+                if isinstance(choice, ChosenSpec) and len(choice.spec) > len(shapes[i]):
+                    choice = None
+            layout = choose_layout(paths[i], shapes[i], types[own].dtype, choice, replicas, given)
+            layouts.append(unpadded(layout, None if self._is_optimizer_state[own] else choice))
+        return layouts
 
     def _owners(self, shapes: Sequence[arrays.Shape]) -> list[int | None]:
         """For an array of an optimizer's state, the parameter whose path ends most like its own."""
@@ -98,7 +100,7 @@ def _open(tree: Any) -> tuple[StateTree, ArraysToPlace, list[Any]]:
 
 
 @outside_user_mesh
-def place(tree_or_function: Any, partitioner: Partitioner | None, replicas: ReplicaMesh) -> Any:
+def place(tree_or_function: Any, partitioner: AnyPartitioner | None, replicas: ReplicaMesh) -> Any:
     is_function = callable(tree_or_function) and not nnx_graph.is_nnx_object(tree_or_function)
     if is_function and (
         isinstance(tree_or_function, functools.partial)
@@ -127,10 +129,11 @@ def place(tree_or_function: Any, partitioner: Partitioner | None, replicas: Repl
 def _placed(
     initial: InitialValue,
     to_place: ArraysToPlace,
-    partitioner: Partitioner | None,
+    partitioner: AnyPartitioner | None,
     replicas: ReplicaMesh,
 ) -> list[Any]:
     layouts = to_place.layouts(initial.leaves, initial.specs(replicas), partitioner, replicas)
+    partitioners.report_unused_rules(partitioner)
     if initial.is_abstract:
         return [_abstract(x, layout, replicas) for x, layout in zip(initial.leaves, layouts)]
     if not layouts:
@@ -145,7 +148,10 @@ def _abstract(x: Any, layout: Layout, replicas: ReplicaMesh) -> jax.ShapeDtypeSt
 
 
 def placed_types(
-    state: StateTree, numbers: Sequence[int], partitioner: Partitioner | None, replicas: ReplicaMesh
+    state: StateTree,
+    numbers: Sequence[int],
+    partitioner: AnyPartitioner | None,
+    replicas: ReplicaMesh,
 ) -> list[jax.ShapeDtypeStruct]:
     """How some leaves would lie if they had been placed on these replicas."""
     values = [state.leaves[i] for i in numbers]

@@ -11,11 +11,17 @@ from jax.typing import DTypeLike
 
 from replicax.core import arrays
 from replicax.core.arrays import Shape
+from replicax.core.context import warn
 from replicax.core.devices import DeviceLike, resolve_devices
 from replicax.core.mesh import MeshAxis, ReplicaMesh
 from replicax.variables import partitioners
 from replicax.variables.layout import Layout
-from replicax.variables.partitioners import FullyShardedPartitioner, Partitioner, PathPartitioner
+from replicax.variables.partitioners import (
+    AnyPartitioner,
+    Choice,
+    ChosenSpec,
+    FullyShardedPartitioner,
+)
 
 _NO_SPEC = PartitionSpec()
 
@@ -24,26 +30,26 @@ def choose_layout(
     path: jax.tree_util.KeyPath,
     shape: Shape,
     dtype: np.dtype,
-    partitioner: Partitioner | PathPartitioner | None,
+    partitioner: AnyPartitioner | Choice,
     replicas: ReplicaMesh | None,
     given: PartitionSpec = _NO_SPEC,
 ) -> Layout:
     """The layout of the array at `path` of a pytree, which came sharded as `given`.
 
     It keeps `given`, except that a partitioner's own counts decide the sharding over replicas.
-    For an array that cannot be padded, use `.without_padding().sharding(replicas)` of the result.
+    For an array that cannot be padded, use `unpadded(layout, choice).sharding(replicas)`.
     """
-    name = jax.tree_util.keystr(path, simple=True, separator="/")
-    if isinstance(partitioner, PathPartitioner):
-        chosen = partitioner.choose(name, shape, dtype)
-        given, partitioner = (
-            (chosen, None) if isinstance(chosen, PartitionSpec) else (given, chosen)
-        )
+    name = partitioners.path_text(path)
+    partitioner = partitioners.choice_for(partitioner, name, shape, dtype)
+    if isinstance(partitioner, ChosenSpec):
+        (given, name), partitioner = partitioner, None
     if replicas is None:
         counts = partitioners.shard_counts(partitioner, shape, dtype, 1)
         return Layout(shape, dtype, shard_counts=counts)
-    layout = Layout.of(shape, dtype, given, replicas, name or "the array")
-    takes_any_axis = partitioner is None or isinstance(partitioner, FullyShardedPartitioner)
+    layout = Layout.of(shape, dtype, given, replicas, repr(name) if name else "the array")
+    takes_any_axis = partitioner is None or (
+        isinstance(partitioner, FullyShardedPartitioner) and partitioner.num_shards is None
+    )
     if layout.sharded_dims and takes_any_axis and 0 not in shape and not arrays.is_key(dtype):
         return layout
     layout = Layout.of(shape, dtype, replicas.on_other_axes(given), replicas)
@@ -52,6 +58,18 @@ def choose_layout(
     if 0 not in shape:
         layout = layout.sharded_over(_sub_axes_for(counts, replicas))
     return dataclasses.replace(layout, shard_counts=counts)
+
+
+def unpadded(layout: Layout, choice: Choice) -> Layout:
+    """`layout.without_padding()`, with a warning if that departs from a rule."""
+    nearest = layout.without_padding()
+    if isinstance(choice, ChosenSpec) and layout.is_padded:
+        warn(
+            f"{choice.spec} does not divide the shape {layout.shape} of {choice.path!r}, so the "
+            f"array gets fewer shards and takes more memory. Give it the shape "
+            f"{layout.padded_shape}, or shard another dimension."
+        )
+    return nearest
 
 
 def per_replica_layout(
@@ -82,7 +100,7 @@ def _sub_axes_for(counts: Shape, replicas: ReplicaMesh) -> dict[int, MeshAxis]:
 
 
 def sharding_for(
-    partitioner: Partitioner,
+    partitioner: AnyPartitioner,
     shape: Sequence[int],
     dtype: DTypeLike,
     devices: Iterable[DeviceLike] | None = None,

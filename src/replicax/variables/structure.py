@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from replicax.core import arrays
+from replicax.core.array_paths import without_box_keys
 from replicax.core.operators import ArrayOperators
 from replicax.core.state_tree import is_equinox_module
 from replicax.core.values import PerReplica
@@ -53,6 +54,16 @@ class Structure:
     def is_single(self) -> bool:
         return self.paths == ((),)
 
+    @property
+    def plain_paths(self) -> list[Any]:
+        """`paths` as users write them, with no key for the box that Flax puts round an array."""
+        given = iter(self.paths)
+        each = [
+            () if i in self.static_leaves else next(given) for i in range(self.treedef.num_leaves)
+        ]
+        paths = without_box_keys(each, self.treedef)
+        return [path for i, path in enumerate(paths) if i not in self.static_leaves]
+
     def label(self, name: str, index: int) -> str:
         """Names array `index` of the Variable `name` in a message."""
         path = jax.tree_util.keystr(self.paths[index])
@@ -94,7 +105,7 @@ def _equal(a: Any, b: Any) -> bool:
     return type(a) is type(b) and bool(a == b)
 
 
-def _kind(dtype: Any) -> int:
+def dtype_kind(dtype: Any) -> int:
     """Orders dtypes so that converting to a lower kind loses more than precision."""
     kinds: Any = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
     return next(i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))
@@ -114,7 +125,9 @@ def checked_array(value: Any, layout: Layout, what: str) -> Any:
         )
     array = arrays.as_array(value, what, canonical=False)
     has_key = arrays.is_key(array.dtype) or arrays.is_key(layout.dtype)
-    if array.dtype != layout.dtype and (has_key or _kind(array.dtype) > _kind(layout.dtype)):
+    if array.dtype != layout.dtype and (
+        has_key or dtype_kind(array.dtype) > dtype_kind(layout.dtype)
+    ):
         raise TypeError(
             f"{what} has dtype {array.dtype}, which {layout.dtype} cannot hold. Convert it first, "
             "or make the Variable with another `dtype`."

@@ -119,11 +119,13 @@ class Variable(ArrayOperators):
                 "A sync-on-read Variable is whole on each replica, so it cannot be sharded. "
                 "Leave out `partitioner` or `synchronization`."
             )
-        if partitioner is None and not on_read:
-            partitioner = owner._variable_partitioner
-        chosen = partitioners.sparing_stacked_layers(
-            _for_each_array(partitioner, structure), structure.paths, [x.shape for x in leaves]
+        own = _for_each_array(partitioner, structure)
+        given = (
+            own if partitioner is not None or on_read else [owner._variable_partitioner] * len(own)
         )
+        chosen = partitioners.choices_for(given, structure.plain_paths, leaves, name or "")
+        if not structure.is_single:
+            partitioners.report_unused_rules(*own)
         request = StorageRequest(label, initial, chosen, aggregation, on_read)
         self._attach(owner, structure, owner._create_storage(request))
 
