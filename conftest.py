@@ -5,6 +5,7 @@ import os
 import sys
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["KERAS_BACKEND"] = "jax"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 # Turns off LLVM's optimizer, which tiny arrays do not repay. XLA's own passes still run.
 # Child processes inherit this. The fixture in tests/user_settings.py undoes it.

@@ -15,6 +15,7 @@ from .inputs.iterator import DistributedIterator as DistributedIterator
 from .inputs.options import InputContext as InputContext
 from .inputs.options import InputOptions as InputOptions
 from .inputs.options import InputReplicationMode as InputReplicationMode
+from .integrations import import_hook as _import_hook
 from .strategies.base import Strategy as Strategy
 from .strategies.central_storage import CentralStorageStrategy as CentralStorageStrategy
 from .strategies.context import UpdateContext as UpdateContext
@@ -120,3 +121,5 @@ __version__ = "0.1.0"
 
 if not _typing.TYPE_CHECKING:
     __all__, __getattr__, __dir__ = _lazy.attach(globals(), _ON_FIRST_USE)
+
+_import_hook.import_with("keras", "replicax.integrations.keras.activate")

@@ -129,10 +129,10 @@ def is_cross_replica() -> bool:
     return current.replica is None and (current.strategy is not None or current.merging)
 
 
-def warn(message: str) -> None:
-    """Warns at the user's own line, however deep in replicax or JAX the cause is found."""
+def warn(message: str, *other_libraries: str) -> None:
+    """Warns at the user's own line, however deep in replicax, JAX or those folders the cause is."""
     frame: Any = sys._getframe()
-    level = 1
-    while frame.f_back and frame.f_code.co_filename.startswith((_PACKAGE_FOLDER, _JAX_FOLDER)):
+    level, folders = 1, (_PACKAGE_FOLDER, _JAX_FOLDER, *other_libraries)
+    while frame.f_back and frame.f_code.co_filename.startswith(folders):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, UserWarning, stacklevel=level)

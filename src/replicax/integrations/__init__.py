@@ -1,0 +1,1 @@
+"""Support for other libraries. Each part is loaded only once the user has imported its library."""

@@ -1,0 +1,48 @@
+"""The table of all places where replicax steps into Keras."""
+
+import keras
+
+from replicax.integrations.keras import (
+    batches,
+    datasets,
+    files,
+    gathering,
+    keras_compat,
+    ownership,
+    steps,
+    weights,
+)
+from replicax.integrations.keras.keras_compat import Hook
+
+_MODEL_CALLS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
+_LOG_EVENTS = ("on_train_begin", "on_epoch_end", "on_train_end")
+
+HOOKS = (
+    (Hook(keras.Model, "__init__"), ownership.make_model),
+    # Variables.
+    (Hook(keras.Variable, "__init__"), weights.make_variable),
+    (keras_compat.START_FROM_INITIALIZER, weights.start_from_initializer),
+    (keras_compat.START_FROM_VALUE, weights.start_from_value),
+    (keras_compat.STORE_VALUE, weights.store_value),
+    (keras_compat.GLOBAL_SEED_GENERATOR, weights.global_seed_generator),
+    (Hook(keras.Variable, "__array__"), gathering.as_array),
+    # Steps and their data.
+    *((Hook(keras.Model, name), steps.call_model) for name in _MODEL_CALLS),
+    (keras_compat.READ_STATE, steps.read_state),
+    (keras_compat.MAKE_FUNCTION, steps.make_function),
+    (keras_compat.ADAPT_DATA, datasets.adapt_data),
+    (keras_compat.PLACE_BATCH, batches.place_batch),
+    # Files.
+    *((hook, files.save) for hook in keras_compat.SAVERS),
+    (keras_compat.SAVE_CHECKPOINT, files.save_checkpoint),
+    (keras_compat.SAVE_BACKUP, files.change_backup),
+    (Hook(keras.callbacks.BackupAndRestore, "on_train_end"), files.change_backup),
+    (Hook(keras.callbacks.BackupAndRestore, "on_train_begin"), files.restore_backup),
+    *((hook, files.change_file) for hook in keras_compat.CHANGE_FILES),
+    *((Hook(keras.callbacks.CSVLogger, name), files.write_log) for name in _LOG_EVENTS),
+)
+
+
+def install() -> None:
+    for hook, wrapper in HOOKS:
+        hook.wrap(wrapper)
