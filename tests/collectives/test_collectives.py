@@ -9,6 +9,7 @@ from tools import assert_close, lowered, mirrored, on_each, per_replica, replica
 
 import replicax as rx
 from replicax import collective_ops
+from replicax.collectives import ops
 
 NUMPY_OPS = {"sum": np.sum, "mean": np.mean, "min": np.min, "max": np.max, "prod": np.prod}
 DTYPES = st.sampled_from([np.float32, jnp.bfloat16, np.float16, np.int32, np.uint8, np.bool_])
@@ -263,3 +264,34 @@ def test_a_cached_trace_never_receives_an_old_broadcast():
     assert strategy.local_results(plain) == ([3, 5], [3, 5])
     with pytest.raises(ValueError, match="another `instance_key`"):
         strategy.run(lambda: [send_and_receive(x, receive) for x in (3, 5)])
+
+
+NARROW_TYPES = [name for name in dir(jnp) if name.startswith(("float8", "float4"))]
+
+
+def test_each_dtypes_neutral_element_leaves_its_extremes_unchanged():
+    for name in [
+        *NARROW_TYPES,
+        "bfloat16",
+        "float16",
+        "float32",
+        "int4",
+        "uint4",
+        "int8",
+        "uint32",
+    ]:
+        dtype = jnp.dtype(getattr(jnp, name))
+        limits = jnp.iinfo(dtype) if "int" in name else jnp.finfo(dtype)
+        low, high = (
+            np.asarray(ops.neutral_element(op, dtype)) for op in (rx.ReduceOp.MAX, rx.ReduceOp.MIN)
+        )
+        assert float(low) <= float(limits.min) and float(high) >= float(limits.max), name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e8m0fnu", "float4_e2m1fn"])
+def test_narrow_types_are_reduced_over_uneven_rows(name):
+    strategy = mirrored(4)
+    (x,) = strategy.distribute_dataset([np.array([1, 2, 1]).astype(getattr(jnp, name))])
+    got = [float(strategy.reduce(op, x, axis=0)) for op in ("min", "max", "sum", "prod")]
+    assert got == [1, 2, 4, 2]

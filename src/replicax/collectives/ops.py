@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -44,15 +45,16 @@ def all_reduce(op: ReduceOp, x: ArrayLike, group: Group) -> jax.Array:
     return group.call(extreme, x.astype(jnp.uint8) if x.dtype == bool else x).astype(x.dtype)
 
 
-def neutral_element(op: ReduceOp, dtype: DTypeLike) -> jax.Array:
+def neutral_element(op: ReduceOp, dtype: DTypeLike) -> np.ndarray:
     """The value that leaves a reduction unchanged."""
     value: Any = op in (ReduceOp.PROD, ReduceOp.MIN)
     if op in (ReduceOp.MIN, ReduceOp.MAX) and dtype != jnp.bool_:
-        if arrays.is_inexact(dtype):
-            value = jnp.inf if op is ReduceOp.MIN else -jnp.inf
-        else:
-            value = jnp.iinfo(dtype).max if op is ReduceOp.MIN else jnp.iinfo(dtype).min
-    return jnp.asarray(value, dtype)
+        limits: Any = jnp.finfo(dtype) if arrays.is_inexact(dtype) else jnp.iinfo(dtype)
+        value = limits.max if op is ReduceOp.MIN else limits.min
+        # Many narrow floats have no infinity: it turns into NaN or into their largest number.
+        if arrays.is_inexact(dtype) and np.isinf(np.float32(np.inf).astype(dtype)):
+            value = np.inf if op is ReduceOp.MIN else -np.inf
+    return np.asarray(value, dtype)
 
 
 def without_padding(op: ReduceOp, x: jax.Array, axis: int, length: ArrayLike) -> jax.Array:
@@ -67,6 +69,9 @@ def reduce_along(
     """Reduces across the group and along `axis`, on which `x` has `rows` real entries."""
     if axis is None:
         return all_reduce(op, x, group)
+    if arrays.is_inexact(x.dtype) and x.dtype.itemsize == 1:
+        # Some of these have no zero to pad with, and JAX starts their maximum from a NaN.
+        return reduce_along(op, x.astype(jnp.float32), group, axis, rows).astype(x.dtype)
     if rows is not None:
         x = without_padding(op, x, axis, rows)
     if op is ReduceOp.MEAN:
