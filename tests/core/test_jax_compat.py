@@ -136,7 +136,9 @@ def test_a_pytree_registration_applies_to_a_copy_of_the_class():
 
 
 def test_a_tracers_method_is_replaced_only_for_a_while():
-    with jax_compat.tracer_method("reshape", lambda _: lambda x, *shape: lax.sin(x)):
+    with jax_compat.wrapped_attribute(
+        jax.core.Tracer, "reshape", lambda _: lambda x, *_: lax.sin(x)
+    ):
         assert "sin" in equations(lambda x: x.reshape(1, 2), X)
     assert "sin" not in equations(lambda x: x.reshape(1, 2), X)
 

@@ -118,7 +118,7 @@ def test_alignment_shares_equal_work_and_cuts_at_collectives():
     w = Expr(traces[0].in_avals[1])
     plan = Alignment(traces, [[Expr(t.in_avals[0]), w] for t in traces], ["i"], "ab", {})
     assert [point.eqns[0].primitive.name for point in plan.sync_points] == ["psum"]
-    before, after = ([op.traces for op in segment[0]] for segment in plan.segments)
+    before, after = ([set(op.eqns) for op in segment[0]] for segment in plan.segments)
     assert before == [{0}] and after and all(each == {0, 1} for each in after)
 
 

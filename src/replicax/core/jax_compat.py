@@ -215,15 +215,53 @@ def checks_variance(axis_name: Any) -> bool:
     return bool(aval.manual_axis_type.varying)
 
 
+def varying_axes(aval: Any) -> frozenset[str]:
+    """The axes along which a `shard_map` with `check_vma=True` knows a value to vary."""
+    return aval.manual_axis_type.varying
+
+
 @contextlib.contextmanager
-def tracer_method(name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """Replaces a method of all traced arrays by `wrap(method)` for a while."""
-    original = vars(jax.core.Tracer)[name]
-    setattr(jax.core.Tracer, name, wrap(original))
+def wrapped_attribute(owner: object, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Replaces a function of one of JAX's objects by `wrap(function)` for a while."""
+    own = vars(owner).get(name)
+    setattr(owner, name, wrap(own or getattr(owner, name)))
     try:
         yield
     finally:
-        setattr(jax.core.Tracer, name, original)
+        setattr(owner, name, own) if own else delattr(owner, name)
+
+
+def unjitted_shortcuts() -> list[tuple[object, str]]:
+    """JAX's functions that ignore an operand when an array is empty, outside any `jax.jit`."""
+    from jax._src.numpy import indexing
+    from jax._src.ops import scatter
+
+    return [
+        (indexing, "rewriting_take"),
+        (scatter, "_scatter_update"),
+        (jex.primitives.conv_general_dilated_p, "bind"),  # Its backward rule does.
+        (jax.core.Tracer, "repeat"),
+        *((jax.numpy, name) for name in ("repeat", "resize", "delete", "insert")),
+    ]
+
+
+def after_library_jits(
+    change: Callable[[AnyJaxpr, Sequence[Any], list[Any]], list[Any]],
+) -> contextlib.AbstractContextManager[None]:
+    """Traced calls of JAX's own jitted functions give `change(jaxpr, operands, results)`."""
+    from jax._src import pjit
+
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        def call(params: Any, operands: Sequence[Any], fn: Any, *rest: Any) -> Any:
+            result, leaves, tree, *others = original(params, operands, fn, *rest)
+            if not is_eager() and str(getattr(fn, "__module__", "")).startswith("jax."):
+                leaves = change(params.params["jaxpr"], operands, list(leaves))
+                result = tree.unflatten(leaves)
+            return result, leaves, tree, *others
+
+        return call
+
+    return wrapped_attribute(pjit, "_run_python_pjit", wrap)
 
 
 def hide_from_tracebacks(folder: str) -> None:

@@ -1,6 +1,12 @@
 """One toolkit for the passes that read and rewrite jaxprs."""
 
 # ruff: noqa: F401
+from replicax.jaxprs.custom_rules import (
+    guard_inlined,
+    holds_custom_call,
+    is_custom_call,
+    refuse_outer_derivative,
+)
 from replicax.jaxprs.dataflow import Dataflow
 from replicax.jaxprs.equations import (
     ELEMENTWISE,
@@ -16,6 +22,7 @@ from replicax.jaxprs.equations import (
     shape_of,
     type_of,
     with_nested,
+    zeros_for,
 )
 from replicax.jaxprs.higher_order import (
     Opened,

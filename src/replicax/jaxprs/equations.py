@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core as jex
 
 from replicax.core import jax_compat
@@ -34,6 +35,13 @@ def type_of(atom: Atom) -> jax.core.ShapedArray:
 def shape_of(atom: Atom) -> tuple[int, ...]:
     """Its shape. A token counts as a scalar."""
     return getattr(atom.aval, "shape", ())
+
+
+def zeros_for(atom: Atom) -> jax.Array:
+    """Zeros of its type, also inside a `shard_map` that tracks along which axes values vary."""
+    aval = type_of(atom)
+    zeros, varying = jnp.zeros(aval.shape, aval.dtype), tuple(jax_compat.varying_axes(aval))
+    return jax.lax.pcast(zeros, varying, to="varying") if varying else zeros
 
 
 def bind(eqn: jex.JaxprEqn, operands: Sequence[Any]) -> list[Any]:

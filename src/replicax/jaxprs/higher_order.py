@@ -11,13 +11,14 @@ from jax.extend import core as jex
 
 from replicax.core import arrays, jax_compat
 from replicax.core.jax_compat import AnyJaxpr
+from replicax.jaxprs.custom_rules import CUSTOM_CALLS
 from replicax.jaxprs.equations import T, bind, evaluate, shape_of, type_of
 
 # Traces the body with this number, on the `passed` and then the `scanned` arrays.
 RunBody: TypeAlias = Callable[[int, list[Any]], Sequence[Any]]
 
 _PLAIN_CALLS = ("jit", "closed_call", "call", "core_call", "eval_jaxpr")
-_CALLS = (*_PLAIN_CALLS, "remat2", "custom_jvp_call", "custom_vjp_call")
+_CALLS = (*_PLAIN_CALLS, "remat2", *CUSTOM_CALLS)
 
 
 @dataclasses.dataclass

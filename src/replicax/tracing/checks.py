@@ -42,6 +42,15 @@ def check_step(
         warn(message)
 
 
+def divergent_control_flow(
+    trace: Trace, per_replica: Sequence[bool], replicas: ReplicaMesh
+) -> set[int]:
+    """The `id` of each `cond` and `while` of a checked step whose choice may differ by replica."""
+    checker = _Checker(replicas, uneven=False)
+    checker.run(trace.jaxpr, [checker.any_axis * flag for flag in per_replica], 0)
+    return checker.divergent
+
+
 class _Checker(jaxprs.Dataflow[int]):
     def __init__(self, replicas: ReplicaMesh, uneven: bool) -> None:
         self._axes = replicas.axes
@@ -50,6 +59,7 @@ class _Checker(jaxprs.Dataflow[int]):
         self.any_axis = sum(self._bit.values())
         self._uneven = uneven
         self.warnings: dict[str, None] = {}
+        self.divergent: set[int] = set()
 
     def join(self, facts: Sequence[int]) -> int:
         return functools.reduce(operator.or_, facts, 0)
@@ -58,7 +68,13 @@ class _Checker(jaxprs.Dataflow[int]):
         return fact & self.any_axis
 
     def enter(self, opened: jaxprs.Opened[int], control: int) -> list[int]:
-        return super().enter(opened, control | _BACKWARD * jax_compat.is_backward(opened.eqn))
+        results = super().enter(opened, control | _BACKWARD * jax_compat.is_backward(opened.eqn))
+        choice = opened.selector
+        if opened.is_condition(0):
+            choice = self.run(opened.bodies[0], opened.fixed[0] + results, control)
+        if self.deciding(self.join(choice)):
+            self.divergent.add(id(opened.eqn))
+        return results
 
     def transfer(self, eqn: jex.JaxprEqn, operands: list[int], control: int) -> list[int]:
         name = eqn.primitive.name

@@ -123,7 +123,7 @@ class _Discharge:
         self._recomputing = outer or jaxprs.is_recomputation(eqn)
         results = self.run(body, operands)
         self._recomputing = outer
-        return results
+        return jaxprs.guard_inlined(eqn, results)
 
     def _control_flow(self, opened: jaxprs.Opened[Any]) -> list[Any]:
         """Rebuilds it so that it also carries the contents of the refs that it writes."""

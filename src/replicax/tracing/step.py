@@ -16,6 +16,7 @@ from replicax.tracing.arguments import Arguments
 from replicax.tracing.cache import code_of, function_name
 from replicax.tracing.checks import check_step
 from replicax.tracing.program import Program, new_program
+from replicax.tracing.safe_replay import safe_to_compile
 from replicax.tracing.trace import Trace, record
 from replicax.tracing.uneven import shape_classes
 from replicax.variables import shard_ops
@@ -106,6 +107,7 @@ def _trace_step(
         trace, shapes = shape_classes.trace_uneven(record_for, classes, replicas)
     if replicas.size > 1:
         check_step(trace, [isinstance(kind, ReplicaSpec) for kind in kinds], replicas, not is_even)
+    trace = safe_to_compile(trace, kinds, replicas)
     if equal_weights and code_of(fn) not in (warned := _warned_steps(replicas)):
         warned.add(code_of(fn))
         warn_of_equal_weights(equal_weights[0])

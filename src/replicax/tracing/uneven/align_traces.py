@@ -11,12 +11,13 @@ from collections.abc import Generator, Hashable, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import jax
-import numpy as np
 from jax.extend import core as jex
 
 from replicax import jaxprs
 from replicax.core import jax_compat
 from replicax.jaxprs.markers import Note, note_of
+from replicax.tracing.uneven.equation_keys import constant_key, operation_key
+from replicax.tracing.uneven.shared_results import ResultNames, has_separable_results
 from replicax.variables.storage import VariableStorage
 from replicax.variables.trace_state import storage_input_p
 
@@ -34,16 +35,20 @@ class Expr:
 
     aval: Any
     constant: Any = None
+    makers: dict[int, "LocalOp"] = dataclasses.field(default_factory=dict)  # By trace.
+
+
+# The equation at which a trace waits for the others, or None at its end, and the operands.
+Arrival: TypeAlias = tuple[Any, list[Expr]]
 
 
 @dataclasses.dataclass(eq=False)
 class LocalOp:
-    """Work that needs no other replica, and the traces that contain it."""
+    """Work that needs no other replica, and its equation in each trace that contains it."""
 
-    eqn: jex.JaxprEqn
     inputs: list[Expr]
     outputs: list[Expr]
-    traces: set[int] = dataclasses.field(default_factory=set)
+    eqns: dict[int, jex.JaxprEqn] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass
@@ -124,41 +129,11 @@ def exprs_for(avals: Types, pairings: Sequence[Pairing]) -> list[list[Expr]]:
     return exprs
 
 
-def _constant_key(value: Any) -> Hashable:
-    is_opaque = isinstance(value, jax.Array) and (
-        isinstance(value, jax.core.Tracer)
-        or value.size > 10_000
-        or jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended)
+def _calls_alike(arrivals: Sequence[Arrival]) -> bool:
+    """Whether all traces are at the same pure function, with operands of the same types."""
+    return all(eqn and not jax_compat.has_side_effects(eqn) for eqn, _ in arrivals) and (
+        len({operation_key(eqn) for eqn, _ in arrivals}) == 1
     )
-    if is_opaque:
-        return id(value)
-    array = np.asarray(value)
-    return array.dtype, array.shape, array.tobytes()
-
-
-def _params_key(eqn: jex.JaxprEqn) -> Hashable:
-    # A call's other parameters are derivative rules, which are new objects in each trace.
-    body = jaxprs.called_jaxpr(eqn)
-    return _key(sorted(eqn.params.items()) if body is None else body)
-
-
-def _key(value: Any) -> Hashable:
-    if isinstance(value, (tuple, list)):
-        return tuple(map(_key, value))
-    if not jax_compat.is_jaxpr(value):
-        return value if isinstance(value, Hashable) else id(value)
-    jaxpr, consts = jax_compat.open_jaxpr(value)
-    defined = [*jaxpr.constvars, *jaxpr.invars, *(v for eqn in jaxpr.eqns for v in eqn.outvars)]
-    number = {var: i for i, var in enumerate(defined)}
-
-    def atoms(row: Sequence[Any]) -> Hashable:
-        return tuple(
-            (x.aval, _constant_key(x.val)) if isinstance(x, jex.Literal) else number[x] for x in row
-        )
-
-    eqns = tuple((eqn.primitive, _params_key(eqn), atoms(eqn.invars)) for eqn in jaxpr.eqns)
-    types = tuple(var.aval for var in jaxpr.invars)
-    return types, tuple(map(_constant_key, consts)), eqns, atoms(jaxpr.outvars)
 
 
 def _maps_alike(eqns: list[jex.JaxprEqn]) -> bool:
@@ -189,6 +164,8 @@ class Alignment:
         self._axes, self._labels, self._storage_inputs = axes, labels, storage_inputs
         self._at_shard_maps = at_shard_maps  # Whether they are sync points even with no collective.
         self._table: dict[Hashable, Any] = {}
+        numbers: dict[Hashable, int] = {}
+        self._names = [ResultNames(numbers) for _ in traces]
         self.segments: list[list[list[LocalOp]]] = []
         self.sync_points: list[SyncPoint] = []
         self.outputs: list[list[Expr]] = []
@@ -197,12 +174,19 @@ class Alignment:
         while True:
             self.segments.append([[] for _ in walks])
             arrivals = [self._advance(walk, reply) for walk, reply in zip(walks, replies)]
+            while not _calls_alike(arrivals) and (calls := self._at_custom_calls(arrivals)):
+                for trace in calls:
+                    arrivals[trace] = self._advance(walks[trace], None)
             if len(self.outputs) == len(walks):
                 return
             self.sync_points.append(self._synchronize(arrivals))
             replies = self.sync_points[-1].outputs
 
-    def _advance(self, walk: Generator[Any, Any, list[Expr]], reply: Any) -> tuple[Any, Any]:
+    @staticmethod
+    def _at_custom_calls(arrivals: Sequence[Arrival]) -> list[int]:
+        return [t for t, (eqn, _) in enumerate(arrivals) if eqn and jaxprs.is_custom_call(eqn)]
+
+    def _advance(self, walk: Generator[Any, Any, list[Expr]], reply: Any) -> Arrival:
         try:
             return walk.send(reply)
         except StopIteration as end:
@@ -230,11 +214,23 @@ class Alignment:
                 outputs = self._local(trace, eqn, operands)
             elif body is None:
                 outputs = yield eqn, operands
+            elif jaxprs.is_custom_call(eqn):
+                outputs = yield from self._custom_call(trace, eqn, body, operands)
             else:
                 operands = yield from self._guard(eqn, operands)
                 outputs = yield from self._walk(trace, body, operands)
             env.update(zip(eqn.outvars, outputs))
         return [read(atom) for atom in jaxpr.outvars]
+
+    def _custom_call(
+        self, trace: int, eqn: jex.JaxprEqn, body: jax_compat.AnyJaxpr, operands: list[Expr]
+    ) -> Generator[Any, Any, list[Expr]]:
+        """It stays whole, with its rule, if all traces have it alike. If not, the reply is None."""
+        if (outputs := (yield eqn, operands)) is not None:
+            return outputs
+        outputs = yield from self._walk(trace, body, operands)
+        guard = jax.make_jaxpr(lambda *results: jaxprs.guard_inlined(eqn, results))
+        return (yield from self._walk(trace, guard(*(x.aval for x in outputs)), outputs))
 
     def _reasons_to_sync(self, eqn: jex.JaxprEqn) -> list[Any]:
         return [
@@ -246,18 +242,25 @@ class Alignment:
         ]
 
     def _constant(self, aval: Any, value: Any) -> Expr:
-        return self._table.setdefault((aval, _constant_key(value)), Expr(aval, value))
+        return self._table.setdefault((aval, constant_key(value)), Expr(aval, value))
 
     def _local(self, trace: int, eqn: jex.JaxprEqn, operands: list[Expr]) -> list[Expr]:
-        key: Hashable = (eqn.primitive, _params_key(eqn), tuple(operands))
+        key: Hashable = (operation_key(eqn), tuple(operands))
+        outputs = [Expr(var.aval) for var in eqn.outvars]
+        if has_separable_results(eqn):
+            names = self._names[trace].of(eqn, operands)
+            outputs = [self._table.setdefault((n, x.aval), x) for n, x in zip(names, outputs)]
+            key = key, tuple(outputs)
+        elif jaxprs.holds_custom_call(eqn):  # An equal one in the same trace may have another rule.
+            key = self._names[trace].occurrence(key)
         if jax_compat.has_side_effects(eqn):
             key = object()
-        if key not in self._table:
-            self._table[key] = LocalOp(eqn, operands, [Expr(var.aval) for var in eqn.outvars])
-        op = self._table[key]
-        if trace not in op.traces:
-            op.traces.add(trace)
+        op = self._table.setdefault(key, LocalOp(operands, outputs))
+        if trace not in op.eqns:
+            op.eqns[trace] = eqn
             self.segments[-1][trace].append(op)
+            for expr in op.outputs:
+                expr.makers.setdefault(trace, op)
         return op.outputs
 
     def _guard(self, eqn: jex.JaxprEqn, operands: list[Expr]) -> Generator[Any, Any, list[Expr]]:
@@ -271,7 +274,7 @@ class Alignment:
         guarded = dict(zip(indices, (yield eqn, [operands[i] for i in indices])))
         return [guarded.get(i, expr) for i, expr in enumerate(operands)]
 
-    def _synchronize(self, arrivals: Sequence[tuple[Any, list[Expr]]]) -> SyncPoint:
+    def _synchronize(self, arrivals: Sequence[Arrival]) -> SyncPoint:
         eqns, inputs = [eqn for eqn, _ in arrivals], [exprs for _, exprs in arrivals]
         if len({eqn and (eqn.primitive, note_of(eqn)) for eqn in eqns}) > 1:
             self._refuse_different_paths(eqns)
@@ -316,7 +319,7 @@ class Alignment:
                 "Reduce over the rows first, or use `ctx.all_gather`, whose lengths may differ on "
                 "its own axis."
             )
-        if len({_params_key(eqn) for eqn in eqns}) > 1:
+        if len(set(map(operation_key, eqns))) > 1:
             self._refuse_different_paths(eqns)
 
     def _refuse_different_paths(self, eqns: list[jex.JaxprEqn]) -> NoReturn:

@@ -1,13 +1,15 @@
 """Lets common code be traced for a replica that has no rows."""
 
 import contextlib
+import functools
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from replicax.core import arrays, jax_compat
 
@@ -15,11 +17,12 @@ _patching = threading.RLock()
 
 
 class EmptyReplicaAids:
-    """Two changes to traced arrays, for the traces of one uneven step.
+    """Two changes to JAX, in this thread and for the traces of one uneven step.
 
     `x.reshape(len(x), -1)` has no answer for zero rows, so it takes the one that the same reshape
-    had on the replicas with rows. And JAX turns an empty `x[...]` into a constant, which would
-    drop the collectives behind `x` from this replica's backward pass alone.
+    had on the replicas with rows. And many of JAX's functions skip their work on empty arrays,
+    which would drop the collectives behind an operand from this replica's backward pass alone. So
+    their results are linked to the operands again.
     """
 
     def __init__(self) -> None:
@@ -28,11 +31,12 @@ class EmptyReplicaAids:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        with (
-            _patching,
-            jax_compat.tracer_method("reshape", self._reshape),
-            jax_compat.tracer_method("__getitem__", self._getitem),
-        ):
+        with _patching, contextlib.ExitStack() as stack:
+            wrapped = jax_compat.wrapped_attribute
+            stack.enter_context(wrapped(jax.core.Tracer, "reshape", self._reshape))
+            stack.enter_context(jax_compat.after_library_jits(self._link_unused))
+            for owner, name in jax_compat.unjitted_shortcuts():
+                stack.enter_context(wrapped(owner, name, self._linking))
             yield
 
     def _reshape(self, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,16 +63,35 @@ class EmptyReplicaAids:
             and all(a == b or (a == 0 and b > 0) for a, b in zip(pattern, seen))
         }
 
-    def _getitem(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        def getitem(x: Any, index: Any) -> Any:
-            result = original(x, index)
-            if (
-                threading.get_ident() == self._thread
-                and isinstance(x, jax.Array)
-                and result.size == 0
-                and arrays.is_inexact(result.dtype)
-            ):
-                return result + jnp.sum(x, dtype=result.dtype)
-            return result
+    def _linking(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def call(*args: Any, **options: Any) -> Any:
+            result = original(*args, **options)
+            if threading.get_ident() != self._thread:
+                return result
+            return _linked(result, [*args, *options.values()])
 
-        return getitem
+        return call
+
+    def _link_unused(
+        self, jaxpr: jax_compat.AnyJaxpr, operands: Sequence[Any], results: list[Any]
+    ) -> list[Any]:
+        is_empty = (0 in getattr(x, "shape", ()) for x in [*operands, *results])
+        if threading.get_ident() != self._thread or not any(is_empty):
+            return results
+        is_used = jax_compat.without_dead_code(jaxpr, len(operands))[1]
+        return [_linked(y, [x for x, used in zip(operands, is_used) if not used]) for y in results]
+
+
+def _is_float_array(x: object) -> bool:
+    return isinstance(x, jax.Array) and arrays.is_inexact(x.dtype)
+
+
+def _linked(result: Any, operands: Sequence[Any]) -> Any:
+    """`result` plus a sum of none of each operand's entries, where either of the two is empty."""
+    for x in filter(_is_float_array, operands if _is_float_array(result) else ()):
+        if isinstance(x, jax.core.Tracer) and not (x.size and result.size):
+            nothing = lax.slice(lax.reshape(x, (x.size,)), (0,), (0,))
+            nothing = lax.real(nothing) if jnp.iscomplexobj(x) else nothing
+            result = lax.add(result, lax.reduce_sum(nothing, (0,)).astype(result.dtype))
+    return result

@@ -4,12 +4,15 @@ What all traces share runs as it is. Between two sync points, the rest runs unde
 on the replica's trace, with values padded to a common shape on their way out.
 """
 
+import collections
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import core as jex
 
 from replicax import jaxprs
 from replicax.core import arrays, jax_compat
@@ -26,6 +29,8 @@ from replicax.tracing.uneven.align_traces import (
     pair_up,
     shifted,
 )
+from replicax.tracing.uneven.own_derivatives import Version, with_own_derivatives
+from replicax.tracing.uneven.shared_results import known_results
 
 # One Expr from each trace, or None, that end up in the same array.
 Slot: TypeAlias = tuple[Expr | None, ...]
@@ -103,12 +108,57 @@ class Merger:
                 last_use.update((expr, 2 * i + 1) for expr in after[i][trace])
 
     def _schedule(self, trace: int, op: LocalOp) -> None:
-        if len(op.traces) < len(self._traces):
-            self._pending[trace].append(op)
-        elif not all(expr in self._values[trace] for expr in op.outputs):
-            results = _compute(op, self._values[trace])
-            for values in self._values:
-                values.update(results)
+        missing = [expr for expr in op.outputs if expr not in self._values[trace]]
+        if len(op.eqns) == len(self._traces):
+            if missing:
+                eqns = [op.eqns[t] for t in self._traces]
+                self._share(
+                    op.outputs, self._compute(eqns, _values(op.inputs, self._values[trace]))
+                )
+            return
+        self._pending[trace].append(op)
+        by_makers = collections.defaultdict(list)
+        for expr in missing:
+            if len(expr.makers) == len(self._traces):
+                by_makers[tuple(expr.makers[t] for t in self._traces)].append(expr)
+        for makers, exprs in by_makers.items():
+            self._share(exprs, self._compute_shared(makers, exprs, self._values[trace]))
+
+    def _share(self, exprs: Sequence[Expr], results: Sequence[Any]) -> None:
+        self._hold([(expr,) * len(self._traces) for expr in exprs], results)
+
+    def _compute(self, eqns: Sequence[jex.JaxprEqn], operands: list[Any]) -> list[Any]:
+        """Emits an equation, given once for each trace, or only once inside the switch."""
+        return self._emit(eqns[0], [functools.partial(jaxprs.bind, eqn) for eqn in eqns], operands)
+
+    def _compute_shared(
+        self, makers: Sequence[LocalOp], wanted: Sequence[Expr], values: Mapping[Expr, Any]
+    ) -> list[Any]:
+        """Emits the results that the traces' different equations have in common."""
+        others = [set(op.inputs) for op in makers]
+        common = [x for x in makers[0].inputs if all(x in inputs for inputs in others)]
+
+        def version(trace: int, operands: list[Any]) -> list[Any]:
+            op, given = makers[trace], dict(zip(common, operands))
+            results = known_results(op.eqns[trace], [given.get(x) for x in op.inputs])
+            return list(map(dict(zip(op.outputs, results)).__getitem__, wanted))
+
+        versions = [functools.partial(version, t) for t in self._traces]
+        return self._emit(makers[0].eqns[0], versions, _values(common, values))
+
+    def _emit(
+        self, eqn: jex.JaxprEqn, versions: Sequence[Version], operands: list[Any]
+    ) -> list[Any]:
+        with jax_compat.equation_context(eqn):
+            if len(versions) == 1:  # Only a backward rule can bring collectives of its own.
+                names = (inner.primitive.name for inner in jaxprs.with_nested(eqn))
+                needs_care = "custom_vjp_call" in names and not jax_compat.has_side_effects(eqn)
+            else:
+                needs_care = jaxprs.holds_custom_call(eqn)
+            if not needs_care:
+                return versions[0](operands)
+            trace, _, axes = self._branching
+            return with_own_derivatives(eqn, versions, operands, trace, axes)
 
     def _hold(self, slots: Sequence[Slot], results: Sequence[Any]) -> None:
         for slot, result in zip(slots, results, strict=True):
@@ -136,7 +186,8 @@ class Merger:
         live = []
         for trace, ops in enumerate(self._pending):
             covered, last_use = {slot[trace] for slot in wanted}, self._last_use[trace]
-            made = (expr for op in ops for expr in op.outputs if expr not in covered)
+            covered |= self._values[trace].keys()
+            made = dict.fromkeys(expr for op in ops for expr in op.outputs if expr not in covered)
             live.append([expr for expr in made if last_use.get(expr, -1) >= self._position])
         slots = wanted + slots_of(live, pair_up(_avals(live)))
         types = [_slot_type(slot) for slot in slots]
@@ -144,7 +195,8 @@ class Merger:
         def branch(trace: int) -> list[Any]:
             values = dict(self._values[trace])
             for op in self._pending[trace]:
-                values.update(_compute(op, values))
+                results = self._compute([op.eqns[trace]], _values(op.inputs, values))
+                values.update(zip(op.outputs, results))
             return [
                 arrays.pad_to(_value(expr, values), shape) if expr else jnp.zeros(shape, dtype)
                 for expr, (shape, dtype) in zip((slot[trace] for slot in slots), types)
@@ -156,17 +208,16 @@ class Merger:
         return results[: len(wanted)]
 
     def _synchronize(self, point: SyncPoint) -> None:
-        eqn = point.eqns[0]
+        eqn, opened = point.eqns[0], list(map(jaxprs.open_equation, point.eqns, point.inputs))
         if is_barrier(eqn):
             operands = self.collect(slots_of(point.inputs, point.pairings))
             results = lax.optimization_barrier(operands)
-        elif all(opened := list(map(jaxprs.open_equation, point.eqns, point.inputs))):
+        elif not jaxprs.is_custom_call(eqn) and all(opened):
             results = self._rebuild([each for each in opened if each], point.pairings)
         else:
             # Finishing before each collective keeps, say, only one gathered layer alive.
             operands = self.collect(list(zip(*point.inputs)), finish=note_of(eqn) is None)
-            with jax_compat.equation_context(eqn):
-                results = jaxprs.bind(eqn, operands)
+            results = self._compute(point.eqns, operands)
         self._hold(slots_of(point.outputs, point.pairings), results)
 
     def _rebuild(self, opened: list[jaxprs.Opened[Expr]], pairings: list[Pairing]) -> list[Any]:
@@ -203,7 +254,5 @@ def _value(expr: Expr, values: Mapping[Expr, Any]) -> Any:
     return arrays.crop_to(value, expr.aval.shape) if getattr(expr.aval, "shape", ()) else value
 
 
-def _compute(op: LocalOp, values: Mapping[Expr, Any]) -> dict[Expr, Any]:
-    with jax_compat.equation_context(op.eqn):
-        operands = [_value(expr, values) for expr in op.inputs]
-        return dict(zip(op.outputs, jaxprs.bind(op.eqn, operands)))
+def _values(exprs: Sequence[Expr], values: Mapping[Expr, Any]) -> list[Any]:
+    return [_value(expr, values) for expr in exprs]

@@ -13,11 +13,12 @@ from jax.extend import core as jex
 from replicax import jaxprs
 from replicax.core import arrays
 from replicax.core.arrays import Shape
+from replicax.core.context import new_trace_key
 from replicax.core.mesh import ReplicaMesh
 from replicax.tracing.trace import Trace
 from replicax.tracing.uneven.empty_replicas import EmptyReplicaAids
 from replicax.tracing.uneven.merging import Branching, Merger
-from replicax.variables.trace_state import TraceState
+from replicax.variables.trace_state import TraceState, active_trace
 
 LengthsOnReplicas = Callable[[int], tuple[int, ...]]
 # Traces the step for one replica's avals.
@@ -58,6 +59,8 @@ class _Attempt:
         self.outcome: Any = None
 
     def lengths_on_replicas(self, length: int) -> tuple[int, ...]:
+        # A second call of a `jax.jit` around this may have the same shapes here, but not elsewhere.
+        active_trace().exits.enter_context(new_trace_key())
         self.lengths.append(length)
         site, rows = len(self.lengths) - 1, self._classes.rows
         per_row, extra = divmod(length, rows[self._index] or 1)

@@ -1,0 +1,31 @@
+"""The last rewrites of a checked step, which keep the compiler from crashing or deadlocking."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from replicax.core.mesh import ReplicaMesh
+from replicax.core.values import ReplicaSpec
+from replicax.tracing.checks import divergent_control_flow
+from replicax.tracing.lockstep import Lockstep
+from replicax.tracing.trace import Trace
+from replicax.tracing.uneven.empty_work import without_empty_work
+
+
+def safe_to_compile(trace: Trace, kinds: Sequence[object], replicas: ReplicaMesh) -> Trace:
+    """`kinds` describes the step's array arguments. Most steps come back unchanged."""
+    if any(0 in shape for kind in kinds if isinstance(kind, ReplicaSpec) for shape in kind.shapes):
+        trace = _replayed(trace, without_empty_work)
+    if 1 < replicas.size < replicas.mesh.size:
+        per_replica = [isinstance(kind, ReplicaSpec) for kind in kinds]
+        if divergent := divergent_control_flow(trace, per_replica, replicas):
+            trace = _replayed(trace, Lockstep(divergent, replicas.axis_name).run)
+    return trace
+
+
+def _replayed(trace: Trace, replay: Callable[[Any, Sequence[Any]], list[Any]]) -> Trace:
+    jaxpr = jax.make_jaxpr(functools.partial(replay, trace.jaxpr))(list(trace.jaxpr.in_avals))
+    return dataclasses.replace(trace, jaxpr=jaxpr)
