@@ -192,10 +192,7 @@ GOOD = {"x": np.ones((4, 2)), "y": np.ones(4, int)}
 @pytest.mark.parametrize(
     "bad, error, words",
     [
-        (GOOD | {"y": np.ones(3, int)}, ValueError, r"batch 2 .*batch\['y'\] has 3 rows"),
-        (GOOD | {"y": 1}, ValueError, r"batch\['y'\] is a scalar"),
-        (GOOD | {"y": "label"}, TypeError, r"batch\['y'\] is a str"),
-        (GOOD | {"y": np.array(list("abcd"))}, TypeError, r"batch\['y'\] is of dtype <U1"),
+        (GOOD | {"y": {1, 2}}, TypeError, r"batch 2 .*batch\['y'\] is a set"),
         (GOOD | {"y": [[1], [2, 3], [4], [5]]}, ValueError, r"batch\['y'\] is not a rectangular"),
         (GOOD | {"y": np.full(4, 2**31)}, ValueError, r"batch\['y'\] holds 2147483648"),
         (GOOD | {"z": np.ones(4)}, ValueError, r"it has batch\['z'\]"),
@@ -213,6 +210,11 @@ def test_a_bad_batch_is_named_and_the_others_are_not_lost(bad, error, words, fro
     with pytest.raises(error, match=words):
         next(batches)
     assert len(list(batches)) == 1
+
+
+def test_a_global_batch_needs_one_row_count():
+    with pytest.raises(ValueError, match=r"batch\['y'\] has 3 rows, but batch\['x'\] has 4"):
+        list(mirrored(2).distribute_dataset([GOOD | {"y": np.ones(3)}]))
 
 
 def test_large_integers_pass_with_64_bits():

@@ -68,14 +68,18 @@ def test_average_loss_checks_its_arguments():
     assert_close(rx.compute_average_loss(x, np.ones((3, 1))), 1)
     with pytest.raises(ValueError, match="one weight for each"):
         rx.compute_average_loss(x, np.ones(2))
-    with pytest.raises(TypeError, match="must be an int"):
-        rx.compute_average_loss(x, global_batch_size=3.0)
+    with pytest.raises(TypeError, match="must be a real number"):
+        rx.compute_average_loss(x, global_batch_size=True)
+    with pytest.raises(ValueError, match="at least 0"):
+        rx.compute_average_loss(x, global_batch_size=np.nan)
     with pytest.raises(ValueError, match="one number"):
         rx.compute_average_loss(x, global_batch_size=[3])
 
 
 def test_a_traced_batch_size_and_a_float16_sum_that_would_overflow():
     average = jax.jit(lambda n: rx.compute_average_loss(jnp.ones(3), global_batch_size=n))
-    assert [float(average(n)) for n in (6, 0)] == [0.5, 0]
+    counts = 6, 0, 0.5, np.uint8(6), jnp.bfloat16(0)
+    assert [float(average(n)) for n in counts] == [0.5, 0, 6, 0.5, 0]
+    assert float(rx.compute_average_loss(jnp.ones(3), global_batch_size=1.5)) == 2
     shares = on_each([[40000] * 2] * 2, lambda _, x: rx.compute_average_loss(x), np.float16)
     assert [float(x) for x in shares] == [20000] * 2

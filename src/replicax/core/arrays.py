@@ -27,6 +27,31 @@ def is_inexact(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact)
 
 
+def is_number_dtype(dtype: np.dtype) -> bool:
+    """True for numbers and bools. NumPy counts durations as integers, which would drop the unit."""
+    return dtype.kind in "biufc" or (dtype.kind == "V" and jnp.issubdtype(dtype, jnp.number))
+
+
+def require_no_gaps(value: Any, what: str) -> None:
+    """Refuses masked entries and pandas's missing integers, which NumPy would turn into numbers."""
+    if type(value) is np.ndarray:
+        return
+    if type(value) is list:
+        for item in value:
+            if not isinstance(item, NUMBER_TYPES):
+                require_no_gaps(item, what)
+    elif isinstance(value, np.ndarray) and np.ma.is_masked(value):
+        raise TypeError(
+            f"{what} is a masked array, and JAX would read the values under its mask. Pass "
+            "`x.filled(0)`, and `x.mask` as an array of its own."
+        )
+    elif hasattr(type(value), "hasnans") and value.dtype.kind in "biu" and value.hasnans:
+        raise TypeError(
+            f"{what} has missing values, which {value.dtype} cannot hold in JAX. Pass "
+            "`x.fillna(0)`, and `x.isna()` as an array of its own."
+        )
+
+
 def as_dtype(dtype: Any) -> np.dtype:
     """A dtype object. Those of random keys and of other libraries stay as they are."""
     return dtype if hasattr(dtype, "name") else jnp.dtype(dtype)
@@ -55,11 +80,12 @@ def as_array(value: Any, what: str, dtype: Any = None, *, canonical: bool = True
         value = jnp.asarray(value)
     if isinstance(value, jax.Array):
         return value if dtype is None or value.dtype == dtype else value.astype(dtype)
+    require_no_gaps(value, what)
     try:
         array = np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{what} is not a rectangular array: {error}") from None
-    if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
+    if not is_number_dtype(array.dtype):
         found = f"of dtype {array.dtype}" if array.ndim else f"a {type(value).__name__}"
         raise TypeError(f"{what} is {found}, but JAX takes only numbers. Convert it to numbers.")
     target = jax.dtypes.canonicalize_dtype(array.dtype if dtype is None else dtype)

@@ -5,8 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
 
 from replicax.collectives import ops
 from replicax.collectives.group import Group
@@ -27,7 +29,7 @@ def _lengths(spec: ReplicaSpec, axis: int | None, caller: str) -> list[int]:
         raise ValueError(
             f"`{caller}` with axis={axis} needs shapes that are equal"
             f"{'' if axis is None else ' on every other axis'}, but {found}. Pass the axis on "
-            "which they differ, or pad them."
+            f"which they differ, or {'pass `pad_value`' if caller == 'gather' else 'pad them'}."
         )
     return [] if axis is None else [shape[axis] for shape in spec.shapes]
 
@@ -116,15 +118,41 @@ def reducer(spec: ReplicaSpec, op: ReduceOp, axis: int | None) -> Combiner:
     return spec.programs[op, axis]
 
 
-def gatherer(spec: ReplicaSpec, axis: int) -> Combiner:
-    """The compiled `gather` of a PerReplica's array."""
+def gatherer(spec: ReplicaSpec, axis: int, pad_value: ArrayLike | None = None) -> Combiner:
+    """The compiled `gather` of a PerReplica's array. `pad_value` evens out the other axes."""
     axis = arrays.checked_axis(axis, spec.padded_shape, "gather")
-    if ("gather", axis) not in spec.programs:
-        lengths, group = _lengths(spec, axis, "gather"), Group.of(spec.replicas)
-        spec.programs["gather", axis] = _program(
-            spec, f"gather with axis={axis}", lambda x: ops.all_gather(x, group, axis, lengths)
+    key = "gather", axis, repr(pad_value)
+    if key in spec.programs:
+        return spec.programs[key]
+    if pad_value is None:
+        _lengths(spec, axis, "gather")
+    by_axis, group = list(zip(*spec.shapes)), Group.of(spec.replicas)
+    ragged = [i for i, lengths in enumerate(by_axis) if i != axis and len(set(lengths)) > 1]
+    filler = checked_pad_value(pad_value, spec.dtype) if ragged else None
+
+    def combine(x: jax.Array) -> jax.Array:
+        for i in ragged:
+            length = jnp.asarray(by_axis[i])[group.rank()]
+            x = jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, i) < length, x, filler)
+        return ops.all_gather(x, group, axis, list(by_axis[axis]))
+
+    padding = f", padded with {filler}," if ragged else ""
+    spec.programs[key] = _program(spec, f"gather with axis={axis}{padding}", combine)
+    return spec.programs[key]
+
+
+def checked_pad_value(pad_value: Any, dtype: Any) -> np.ndarray:
+    """`pad_value` in `dtype`, which may round a float but change it no further."""
+    given = np.asarray(pad_value)
+    with np.errstate(all="ignore"):
+        typed = given.astype(dtype)
+    is_rounded = arrays.is_inexact(dtype) and np.isfinite(typed) == np.isfinite(given)
+    if not (is_rounded or typed == given):
+        raise ValueError(
+            f"`pad_value` is {pad_value}, which the gathered array's {dtype} cannot hold. Use "
+            "another value, or gather the arrays of each dtype with one of their own."
         )
-    return spec.programs["gather", axis]
+    return typed
 
 
 def first_replica(spec: ReplicaSpec) -> Combiner:

@@ -1,20 +1,16 @@
 """Checks what a source yields, and takes a copy of it that the source cannot change."""
 
-import zlib
-from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
 from replicax.core import arrays
-from replicax.core.arrays import Shape
-from replicax.core.key_bits import to_bits
+from replicax.inputs import containers, leaves
 
 # The shape and dtype of each leaf of a batch.
-LeafTypes: TypeAlias = tuple[tuple[Shape, Any], ...]
+LeafTypes: TypeAlias = tuple[leaves.LeafType, ...]
 
 
 class HostBatch:
@@ -27,73 +23,119 @@ class HostBatch:
 
     def __init__(self, item: object, number: int, source_state: Any = None) -> None:
         self.number, self.source_state = number, source_state
-        leaves, self.tree = jax.tree_util.tree_flatten(item)
-        for index, leaf in enumerate(leaves):
-            if type(leaf) is not np.ndarray or leaf.dtype not in arrays.CANONICAL_DTYPES:
-                leaves = self._converted(item)
-                break
-            leaves[index] = leaf.copy()  # Sources reuse buffers, and devices may share them.
-        self.leaves: list[np.ndarray | jax.Array] = leaves
-        self.types: LeafTypes = tuple([(leaf.shape, leaf.dtype) for leaf in leaves])
+        found, self.tree = jax.tree_util.tree_flatten(item)
+        self.leaves: list[Any] = found
+        self.types: LeafTypes
+        for index, leaf in enumerate(found):
+            if type(leaf) is not np.ndarray:
+                return self._convert(item)
+            if leaf.dtype in arrays.CANONICAL_DTYPES:
+                found[index] = leaf.copy()  # Sources reuse buffers, and devices may share them.
+            elif leaf.dtype.kind in "iuf":
+                found[index] = self._own_copy(leaf, index)
+            else:
+                return self._convert(item)
+        self.types = tuple([(leaf.shape, leaf.dtype) for leaf in found])
+        self._find_blank_columns(item)
 
-    def _converted(self, item: object) -> list[np.ndarray | jax.Array]:
-        leaves, self.tree = jax.tree_util.tree_flatten(item, arrays.is_number_list)
-        if any(type(leaf) is not np.ndarray and isinstance(leaf, Mapping) for leaf in leaves):
-            return self._converted(jax.tree.map(_as_dict, item, is_leaf=arrays.is_number_list))
+    def _convert(self, item: object) -> None:
+        """The general way, for a batch that is more than a pytree of arrays of numbers."""
+        found, self.tree = jax.tree_util.tree_flatten(item, leaves.is_row_list)
+        if any(type(leaf) is not np.ndarray and containers.is_container(leaf) for leaf in found):
+            what = f"Batch {self.number} of the dataset"
+            opened = (
+                containers.as_pytree(x, what) if containers.is_container(x) else x for x in found
+            )
+            return self._convert(self.tree.unflatten(opened))
+        self.leaves = [self._own_copy(leaf, index) for index, leaf in enumerate(found)]
+        self.types = tuple(map(leaves.type_of, self.leaves))
+        self._find_blank_columns(item)
+
+    def _find_blank_columns(self, item: object) -> None:
+        """A list with a None for each row has no leaves, but is a column like its other batches."""
+        containers_and_nones = self.tree.num_nodes - self.tree.num_leaves
+        if (
+            containers_and_nones < 2
+            or (rows := self.rows) is None
+            or containers_and_nones < rows + 2
+        ):
+            return
+
+        def is_column(node: object) -> bool:
+            is_blank = type(node) is list and len(node) == rows and all(x is None for x in node)
+            return is_blank or leaves.is_row_list(node)
+
+        found, tree = jax.tree_util.tree_flatten(item, is_column)
+        if tree != self.tree:
+            self.tree = tree
+            self.leaves = [self._own_copy(leaf, index) for index, leaf in enumerate(found)]
+            self.types = tuple(map(leaves.type_of, self.leaves))
+
+    def _own_copy(self, leaf: Any, index: int) -> Any:
         try:
-            return [_own_array(leaf, "") for leaf in leaves]
+            return leaves.own_copy(leaf, "")
         except (TypeError, ValueError):
-            pass  # Paths are slow to make, so only a batch that fails gets them.
-        return [_own_array(leaf, self.name(index)) for index, leaf in enumerate(leaves)]
+            pass  # Paths are slow to make, so only a leaf that fails gets one.
+        return leaves.own_copy(leaf, self.name(index))
 
     def name(self, index: int) -> str:
         """The start of an error message about leaf `index`."""
         return f"In batch {self.number} of the dataset, {leaf_paths(self.tree)[index]}"
 
-    def check_rows(self) -> None:
-        """Requires one row count for all leaves."""
+    @property
+    def rows(self) -> int | None:
+        return rows_of(self.types)
+
+    def require_leaves(self) -> None:
         if not self.leaves:
             raise ValueError(f"Batch {self.number} of the dataset holds no array: {self.tree}.")
+
+    def require_same_rows(self) -> int:
+        """The row count of a global batch, which all leaves but single values must have."""
+        self.require_leaves()
+        if (rows := self.rows) is None:
+            raise ValueError(
+                f"{self.name(0)} is a scalar, and no other leaf has rows to deal to the replicas. "
+                "Batch the data first, or use `distribute_datasets_from_function`."
+            )
+        first = next(i for i, (shape, _) in enumerate(self.types) if shape)
         for index, (shape, _) in enumerate(self.types):
-            if not shape:
+            if shape and shape[0] != rows:
                 raise ValueError(
-                    f"{self.name(index)} is a scalar, which has no rows to deal to the replicas. "
-                    "Batch the data first. Pass a value for the whole batch to `run` in `args`."
+                    f"{self.name(index)} has {shape[0]} rows, but {leaf_paths(self.tree)[first]} "
+                    f"has {rows}. Give all leaves the same first axis, and pass other arrays to "
+                    "`run` in `args`. To deal batches whole, as graphs need, use "
+                    "`distribute_datasets_from_function`."
                 )
-            if shape[0] != self.types[0][0][0]:
+        return rows
+
+    def require_no_rows_in_tuple(self) -> None:
+        """`zip(*examples)` gives a tuple of numbers, each of which would go to every replica."""
+        nodes = [(self.tree, 0)]
+        for node, start in nodes:
+            count, types = node.num_leaves, self.types[start : start + node.num_leaves]
+            is_flat = count > 1 and node.node_data()[0] is tuple and node.num_nodes == count + 1
+            if is_flat and count == self.rows and not any(shape for shape, _ in types):
                 raise ValueError(
-                    f"{self.name(index)} has {shape[0]} rows, but {leaf_paths(self.tree)[0]} has "
-                    f"{self.types[0][0][0]}. Give all leaves the same first axis, and pass what "
-                    "has no rows to `run` in `args`."
+                    f"{self.name(start)} is in a tuple of {count} single values, and the batch has "
+                    f"{count} rows. Make it a list if it has an entry for each row, or a dict if "
+                    "it is for the whole batch."
                 )
+            for child in node.children():
+                nodes.append((child, start))
+                start += child.num_leaves
 
     def checksum(self) -> int:
         """Tells batches with different contents apart, in any process."""
         total = 0
-        for leaf in self.leaves:
-            total = zlib.crc32(np.asarray(to_bits(leaf)).tobytes(), total)
+        for leaf, (_, dtype) in zip(self.leaves, self.types):
+            total = leaves.checksum(leaf, dtype, total)
         return total
 
 
-def _as_dict(leaf: object) -> object:
-    return dict(leaf) if isinstance(leaf, Mapping) else leaf
-
-
-def _own_array(leaf: Any, what: str) -> np.ndarray | jax.Array:
-    if isinstance(leaf, jax.Array):
-        if not leaf.is_fully_addressable:
-            raise ValueError(f"{what} is spread over several hosts. Yield this host's own arrays.")
-        devices = leaf.devices()
-        on_one_accelerator = len(devices) == 1 and next(iter(devices)).platform != "cpu"
-        if on_one_accelerator or arrays.is_key(leaf.dtype):
-            # Work on several devices from this thread could overtake a step's collectives.
-            return jax.device_put(leaf, min(devices, key=lambda device: device.id))
-        return np.array(leaf)
-    if hasattr(leaf, "detach"):  # PyTorch, whose bfloat16 NumPy cannot read.
-        leaf = leaf.detach().cpu()
-        if str(leaf.dtype).endswith("bfloat16"):
-            return leaf.float().numpy().astype(jnp.bfloat16)
-    return np.array(arrays.as_array(leaf, what))
+def rows_of(types: LeafTypes) -> int | None:
+    """The length of the first leaf that has one."""
+    return next((shape[0] for shape, _ in types if shape), None)
 
 
 def leaf_paths(tree: PyTreeDef) -> list[str]:

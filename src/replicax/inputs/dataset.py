@@ -17,6 +17,7 @@ from replicax.inputs.distributors import (
     ReplicaBatchDistributor,
     replicas_of_hosts,
 )
+from replicax.inputs.element_spec import element_spec
 from replicax.inputs.iterator import DistributedIterator
 from replicax.inputs.options import InputContext, InputOptions, InputReplicationMode
 from replicax.inputs.sources import DataSource, SourceReader
@@ -40,15 +41,28 @@ class DistributedDataset(Iterable[Any]):
         hosts = replicas.hosts
         self._name = f"dataset {next(_dataset_numbers.setdefault(hosts, itertools.count(1)))}"
         self._runs = itertools.count(1)
+        self._next_readers: list[SourceReader] | None = None  # Begun by `element_spec`.
         # Posted now, so that one host alone can ask for the length, as a progress bar does.
         self._lengths = None if is_split else hosts.post("dataset lengths", self._own_length())
 
     def __iter__(self) -> DistributedIterator:
-        readers = [SourceReader(source) for source in self._sources]
+        readers, self._next_readers = self._readers(), None
         size, is_per_host = self._options.per_replica_buffer_size, not self._is_split
         return DistributedIterator(
             readers, self._new_distributor, size, self._replicas, is_per_host
         )
+
+    def _readers(self) -> list[SourceReader]:
+        return self._next_readers or [SourceReader(source) for source in self._sources]
+
+    @functools.cached_property
+    def element_spec(self) -> Any:
+        """A batch's structure, with each leaf's `shape` and `dtype` on one replica.
+
+        The number of rows is None. It reads the first batch, which the next pass still gives.
+        """
+        readers = self._next_readers = self._readers()
+        return element_spec(map(SourceReader.peek, readers), self._replicas.size, self._is_split)
 
     def _new_distributor(self, readers: Sequence[SourceReader]) -> BatchDistributor:
         cls = GlobalBatchDistributor if self._is_split else ReplicaBatchDistributor
@@ -99,7 +113,7 @@ def from_global_batches(
             "replication_mode='per_replica' needs a dataset for each replica. Use "
             "`distribute_datasets_from_function`."
         )
-    source = _source(dataset, "The dataset", drop_remainder)
+    source = _source(dataset, "The dataset", is_split=True, drop_remainder=drop_remainder)
     return DistributedDataset(replicas, [source], options, is_split=True)
 
 
@@ -141,10 +155,12 @@ def _host_context(replicas: ReplicaMesh) -> InputContext:
     return InputContext(len(pipelines), own, replicas.size)
 
 
-def _source(iterable: Iterable[Any], what: str, drop_remainder: bool = False) -> DataSource:
+def _source(
+    iterable: Iterable[Any], what: str, is_split: bool = False, drop_remainder: bool = False
+) -> DataSource:
     if isinstance(iterable, (DistributedDataset, DistributedIterator)):
         raise TypeError(f"{what} is distributed already. Iterate over it as it is.")
-    return DataSource(iterable, what, drop_remainder)
+    return DataSource(iterable, what, is_split, drop_remainder)
 
 
 def _checked(options: InputOptions | None) -> InputOptions:

@@ -1,6 +1,7 @@
 """A batch's structure and types as JSON, for hosts that have no batch of their own to go by."""
 
 import ast
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import PyTreeDef
 
+from replicax.inputs import containers
 from replicax.inputs.batches import LeafTypes
+from replicax.inputs.leaves import HOST_COLUMN, HostType
 
 _CONTAINERS = {f"builtins.{cls.__name__}": cls for cls in (dict, list, tuple, type(None))}
 
@@ -22,6 +25,10 @@ def read_types(description: list[Any]) -> LeafTypes:
 
 
 def _dtype_named(name: str) -> Any:
+    if name == HOST_COLUMN.name:
+        return HOST_COLUMN
+    if name in ("True", "False") or not re.fullmatch(r"\w+|key<\w+>", name):
+        return HostType(name)
     if not name.startswith("key<"):
         return jnp.dtype(name)
     dtypes = map(jax.random.key_dtype, ("threefry2x32", "rbg", "unsafe_rbg"))
@@ -42,6 +49,8 @@ def read_tree(description: Any) -> Any:
     name, settings, children = description
     try:
         cls = _CONTAINERS.get(name) or next(c for c in _all_classes() if _full_name(c) == name)
+        if containers.is_record_class(cls) and not jax.tree_util.is_tree_node(cls):
+            cls = containers.pytree_subclass(cls)
         node = (cls, ast.literal_eval(settings))
     except (StopIteration, ValueError, SyntaxError):
         raise TypeError(

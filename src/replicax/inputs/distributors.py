@@ -22,6 +22,9 @@ from replicax.inputs.layouts import SplitLayout, StepLayout, WholeLayout
 from replicax.inputs.options import InputOptions
 from replicax.inputs.sources import SourceReader
 
+# A name is part of a batch's types, so there may be ever new ones.
+_MOST_LAYOUTS = 1024
+
 
 class InputStep:
     """This host's batches for one step. It has a `layout` or an `error`, or else is the end."""
@@ -101,6 +104,11 @@ class BatchDistributor:
         if self._asks_hosts:
             self._hosts.drop_topic(self._topic)
 
+    def _remember(self, key: Hashable, layout: Any) -> Any:
+        if len(self._layouts) >= _MOST_LAYOUTS:
+            self._layouts.clear()
+        return self._layouts.setdefault(key, layout)
+
     def _read(self, step: InputStep) -> None:
         raise NotImplementedError
 
@@ -130,7 +138,7 @@ class GlobalBatchDistributor(BatchDistributor):
             step.layout = layout
         else:
             layout = SplitLayout(self._replicas, batch.tree, batch.types)
-            step.layout = self._layouts[batch.types] = layout
+            step.layout = self._remember(batch.types, layout)
 
     def _first_message(self, step: InputStep) -> object:
         return step.batches[0] and step.batches[0].checksum()
@@ -181,9 +189,9 @@ class ReplicaBatchDistributor(BatchDistributor):
         if (layout := self._layouts.get(own)) is None:
             known = dict(zip(self._replicas.local_devices, own))
             guess = [known.get(i, found[0].types) for i in range(self._replicas.size)]
-            layout = self._layouts[own] = self._layout(guess)
+            layout = self._remember(own, self._layout(guess))
         if self._options.even_batches and not layout.is_even:
-            uneven = next(spec for spec in layout.specs if not spec.is_even)
+            uneven = next((s for s in layout.specs if s and not s.is_even), "too few batches")
             raise ValueError(
                 f"`even_batches=True` promised equal batches, but in one step the replicas have "
                 f"{uneven}. Leave the option out, or drop the last batches."
@@ -193,7 +201,7 @@ class ReplicaBatchDistributor(BatchDistributor):
     def _layout(self, types: Sequence[LeafTypes | None]) -> WholeLayout:
         """Equal types get the same object, since guess and agreement are compared by identity."""
         key = (WholeLayout, *types)
-        return self._layouts.get(key) or self._layouts.setdefault(
+        return self._layouts.get(key) or self._remember(
             key, WholeLayout(self._replicas, self._tree, types)
         )
 
@@ -205,13 +213,13 @@ class ReplicaBatchDistributor(BatchDistributor):
     ) -> StepLayout | None:
         if trees := {host: first[0] for host, first in enumerate(firsts) if first}:
             self._adopt_structure(trees)
-        if types not in self._layouts:
+        if (layout := self._layouts.get(types)) is None:
             by_replica: list[LeafTypes | None] = [None] * self._replicas.size
             for ids, description in zip(replicas_of_hosts(self._replicas), types):
                 for replica, each in zip(ids, json.loads(description)):
                     by_replica[replica] = each and descriptions.read_types(each)
-            self._layouts[types] = self._layout(by_replica) if any(by_replica) else None
-        return self._layouts[types]
+            layout = self._remember(types, self._layout(by_replica)) if any(by_replica) else None
+        return layout
 
     def _adopt_structure(self, trees: dict[int, Any]) -> None:
         first, description = next(iter(trees.items()))

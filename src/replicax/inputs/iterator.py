@@ -1,16 +1,17 @@
 """One resumable pass over a distributed dataset."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
 
 from replicax.core import jax_compat
-from replicax.core.context import current
+from replicax.core.context import current, warn
 from replicax.core.mesh import ReplicaMesh
 from replicax.inputs.batches import HostBatch
 from replicax.inputs.distributors import BatchDistributor, InputStep
+from replicax.inputs.element_spec import element_spec
 from replicax.inputs.prefetch import Prefetcher
 from replicax.inputs.sources import SourceReader
 from replicax.jaxprs.markers import Note, mark
@@ -81,6 +82,19 @@ class DistributedIterator(Iterator[Any]):
         value = step.layout.place(step.batches) if step.value is None else step.value
         self._consume(steps)
         return value
+
+    @property
+    def element_spec(self) -> Any:
+        """A batch's structure, with each leaf's `shape` and `dtype` on one replica.
+
+        The number of rows is None. It may read the next batch, which `next` still gives.
+        """
+        batches: Iterable[HostBatch | None] = self._last
+        if self._queue is None and not any(batches):
+            batches = map(SourceReader.peek, self._readers)
+        elif self._queue is not None and not any(batches):
+            batches = [batch for step in self._queue.peek(1) for batch in step.batches]
+        return element_spec(batches, self._replicas.size, is_split=self._owner is None)
 
     def get_next(self) -> Any:
         """Returns the next batch, as `next(iterator)` does, or raises StopIteration at the end."""
@@ -161,6 +175,8 @@ class DistributedIterator(Iterator[Any]):
                 self._distributor.agree_with_hosts(step)
             if step.layout is None:
                 return steps[:index], step.error is not None
+            if step.layout.warning:
+                warn(step.layout.warning)
         return steps, False
 
     def _consume(self, steps: Sequence[InputStep]) -> None:

@@ -1,6 +1,8 @@
 """Which rows of a step's batches go to which replica, and how they get there."""
 
+import ast
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,23 +12,35 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from replicax.core import arrays
+from replicax.core.host_columns import CommonName, HostColumn
 from replicax.core.mesh import ReplicaMesh, outside_user_mesh
 from replicax.core.values import ReplicaSpec
-from replicax.inputs.batches import HostBatch, LeafTypes, leaf_paths
+from replicax.inputs.batches import HostBatch, LeafTypes, leaf_paths, rows_of
+from replicax.inputs.leaves import HOST_COLUMN, HostType, LeafType
 
 Batches = Sequence[HostBatch | None]
+_FLAGS = {HostType("True"), HostType("False")}
 
 
 class StepLayout:
-    """The structure of one step's input, and each leaf's shape on each replica."""
+    """The structure of one step's input, and each leaf's shape on each replica.
+
+    A leaf that stays on the host, or goes whole to every replica, has None for its spec.
+    """
+
+    warning: str | None = None  # For the user who takes a step with this layout.
 
     def __init__(
-        self, replicas: ReplicaMesh, tree: PyTreeDef, specs: Sequence[ReplicaSpec]
+        self, replicas: ReplicaMesh, tree: PyTreeDef, specs: Sequence[ReplicaSpec | None]
     ) -> None:
         self.replicas, self.tree, self.specs = replicas, tree, specs
 
-    def _shards(self, leaves: Sequence[Any], axis: int) -> Callable[[int], Any]:
+    def _shards(self, leaves: Sequence[Any], axis: int, dtype: Any) -> Callable[[int], Any]:
         """A function from a replica's id to its shard. `leaves` has one leaf of each batch."""
+        raise NotImplementedError
+
+    def _on_host(self, index: int, batches: Batches) -> Any:
+        """The value of a leaf that has no spec."""
         raise NotImplementedError
 
     @outside_user_mesh
@@ -34,29 +48,48 @@ class StepLayout:
         """One step's input on the devices: PerReplicas, or plain arrays with one replica."""
         placed = []
         for index, spec in enumerate(self.specs):
-            shards = self._shards([batch and batch.leaves[index] for batch in batches], 0)
+            if spec is None:
+                placed.append(self._on_host(index, batches))
+                continue
+            shards = self._shards(
+                [batch and batch.leaves[index] for batch in batches], 0, spec.dtype
+            )
             array = self._on_devices(shards, spec.padded_shape, spec.dtype)
             placed.append(spec.wrap(array) if self.replicas.size > 1 else array)
         return self.tree.unflatten(placed)
 
     @outside_user_mesh
     def place_stacked(self, steps: Sequence[Batches], length: int) -> list[jax.Array]:
-        """Each leaf of several steps, with an axis of `length` steps after the replica axis."""
+        """Each array of several steps, with an axis of `length` steps after any replica axis."""
         placed = []
         for index, spec in enumerate(self.specs):
+            if spec is None and not self._is_number(index):
+                continue
             stacks = [
                 each[0] and _stack([batch.leaves[index] for batch in each]) for each in zip(*steps)
             ]
-            shards = self._shards(stacks, 1)
-            placed.append(self._on_devices(shards, (length, *spec.padded_shape), spec.dtype))
+            if spec is None:
+                numbers = arrays.pad_to(arrays.as_array(stacks[0], "A number"), (length,))
+                placed.append(self.replicas.place(numbers, self.replicas.replicated))
+            else:
+                shards = self._shards(stacks, 1, spec.dtype)
+                placed.append(self._on_devices(shards, (length, *spec.padded_shape), spec.dtype))
         return placed
 
-    def abstract(self) -> Any:
-        """Like `place`, with no data."""
-        types = [jax.ShapeDtypeStruct(spec.padded_shape, spec.dtype) for spec in self.specs]
-        if self.replicas.size > 1:
-            return self.tree.unflatten([spec.wrap(x) for spec, x in zip(self.specs, types)])
-        return self.tree.unflatten(types)
+    def _is_number(self, index: int) -> bool:
+        """Whether a leaf that has no spec is traced."""
+        return False
+
+    def abstract(self, batches: Batches) -> Any:
+        """Like `place`, with no data on the devices."""
+        values = []
+        for index, spec in enumerate(self.specs):
+            if spec is None:
+                values.append(self._on_host(index, batches))
+                continue
+            array = jax.ShapeDtypeStruct(spec.padded_shape, spec.dtype)
+            values.append(spec.wrap(array) if self.replicas.size > 1 else array)
+        return self.tree.unflatten(values)
 
     def _on_devices(
         self, shard_of: Callable[[int], Any], shape: arrays.Shape, dtype: Any
@@ -70,7 +103,8 @@ class StepLayout:
         replicas = self.replicas
         if replicas.size == 1:
             # Either sharding is whole. That of rows tells `strategy.jit` that this is a batch.
-            return jax.make_array_from_callback(shape, replicas.split, lambda _: padded(0))
+            sharding = replicas.split if shape else replicas.replicated
+            return jax.make_array_from_callback(shape, sharding, lambda _: padded(0))
 
         def on_device(index: Any) -> Any:
             return padded(index[0].start)[None]
@@ -79,29 +113,44 @@ class StepLayout:
 
 
 def _stack(leaves: Sequence[Any]) -> Any:
-    if all(type(leaf) is np.ndarray for leaf in leaves):
-        return np.concatenate(leaves).reshape(len(leaves), *leaves[0].shape)
-    return jnp.stack(leaves)
+    if any(isinstance(leaf, jax.Array) for leaf in leaves):
+        return jnp.stack(leaves)
+    if not np.ndim(leaves[0]):
+        return np.array(leaves)
+    return np.concatenate(leaves).reshape(len(leaves), *leaves[0].shape)
 
 
 class SplitLayout(StepLayout):
     """One global batch, whose rows are split in order and as evenly as possible."""
 
     def __init__(self, replicas: ReplicaMesh, tree: PyTreeDef, types: LeafTypes) -> None:
-        sizes = arrays.balanced_sizes(types[0][0][0], replicas.size)
+        sizes = arrays.balanced_sizes(rows_of(types) or 0, replicas.size)
         specs = [
             ReplicaSpec.of(replicas, [(size, *shape[1:]) for size in sizes], dtype)
+            if shape and dtype is not HOST_COLUMN
+            else None
             for shape, dtype in types
         ]
         super().__init__(replicas, tree, specs)
         ends = itertools.accumulate(sizes)
         self._rows = [slice(end - size, end) for size, end in zip(sizes, ends)]
+        self._dtypes = [dtype for _, dtype in types]
 
-    def _shards(self, leaves: Sequence[Any], axis: int) -> Callable[[int], Any]:
+    def _shards(self, leaves: Sequence[Any], axis: int, dtype: Any) -> Callable[[int], Any]:
         (leaf,), rows = leaves, self._rows
         if axis:
             return lambda replica: leaf[:, rows[replica]]
         return lambda replica: leaf[rows[replica]]
+
+    def _on_host(self, index: int, batches: Batches) -> Any:
+        assert batches[0]
+        leaf = batches[0].leaves[index]
+        if self._dtypes[index] is not HOST_COLUMN:
+            return leaf
+        return HostColumn(self.replicas, {i: leaf[rows] for i, rows in enumerate(self._rows)})
+
+    def _is_number(self, index: int) -> bool:
+        return not isinstance(self._dtypes[index], HostType)
 
 
 class WholeLayout(StepLayout):
@@ -110,20 +159,89 @@ class WholeLayout(StepLayout):
     def __init__(
         self, replicas: ReplicaMesh, tree: PyTreeDef, types: Sequence[LeafTypes | None]
     ) -> None:
-        first = next(each for each in types if each)
-        empty = tuple(((0, *shape[1:]), dtype) for shape, dtype in first)
-        specs = []
-        for index, on_replicas in enumerate(zip(*[each or empty for each in types])):
-            if len({(len(shape), dtype) for shape, dtype in on_replicas}) > 1:
-                found = dict.fromkeys(arrays.describe(*each) for each in on_replicas)
-                raise ValueError(
-                    f"In one step {leaf_paths(tree)[index]} is {' and '.join(found)} on different "
-                    "replicas. Lengths may differ, but give all the same dtype and number of axes."
-                )
-            shapes = [shape for shape, _ in on_replicas]
-            specs.append(ReplicaSpec.of(replicas, shapes, first[index][1]))
-        super().__init__(replicas, tree, specs)
-        self.is_even = all(spec.is_even for spec in specs)
+        super().__init__(replicas, tree, [])
+        self._has_batch = [each is not None for each in types]
+        self._by_leaf = list(zip(*filter(None, types)))  # Each leaf's types in the real batches.
+        self._common: dict[int, bool | str] = {}  # Flags and names that all batches agree on.
+        self.specs = [self._spec(index, found) for index, found in enumerate(self._by_leaf)]
+        self.is_even = all(self._has_batch) and all(s is None or s.is_even for s in self.specs)
+        if not all(self._has_batch) and not any(found[0][0] for found in self._by_leaf):
+            self.warning = (
+                "The data has ended for some replicas, and its batches are scalars, which cannot "
+                "be empty. As in TensorFlow, those replicas get zeros, which a mean would count. "
+                "Yield `x[None]`, or a multiple of the number of replicas."
+            )
 
-    def _shards(self, leaves: Sequence[Any], axis: int) -> Callable[[int], Any]:
-        return dict(zip(self.replicas.local_devices, leaves)).__getitem__
+    def _spec(self, index: int, found: Sequence[LeafType]) -> ReplicaSpec | None:
+        dtypes = {dtype for _, dtype in found}
+        if all(isinstance(dtype, HostType) and not shape for shape, dtype in found):
+            is_whole_batch = self.tree.num_nodes == 1
+            name = found[0][1].name
+            if len(dtypes) == 1 and not is_whole_batch and (dtypes <= _FLAGS or name[0] in "'\""):
+                self._common[index] = ast.literal_eval(name)
+            if index in self._common or not dtypes <= _FLAGS:
+                return None
+            return ReplicaSpec.of(self.replicas, [()] * self.replicas.size, np.dtype(bool))
+        if len({(len(shape), dtype) for shape, dtype in found}) > 1:
+            described = dict.fromkeys(arrays.describe(*each) for each in found)
+            raise ValueError(
+                f"In one step {leaf_paths(self.tree)[index]} is {' and '.join(described)} on "
+                "different replicas. Lengths may differ, but give all the same dtype and number "
+                "of axes."
+            )
+        shape, dtype = found[0]
+        if dtype is HOST_COLUMN:
+            return None
+        if shape and not all(self._has_batch):
+            shape = arrays.with_length(shape, int(self._is_edge_index(index)), 0)
+        real = iter(found)
+        shapes = [next(real)[0] if has_batch else shape for has_batch in self._has_batch]
+        return ReplicaSpec.of(self.replicas, shapes, dtype)
+
+    def _is_edge_index(self, index: int) -> bool:
+        """Whether the leaf is a graph's edges as `[2, edges]`, which is empty as `[2, 0]`.
+
+        To take two rows of tokens for that would make an idle replica count two rows. So it takes
+        unrelated lengths, and either a telling name or numbers of nodes and edges that vary.
+        """
+        shapes = {shape for shape, _ in self._by_leaf[index]}
+        is_pairs = all(len(shape) == 2 == shape[0] for shape in shapes)
+        if not is_pairs or not jnp.issubdtype(self._by_leaf[index][0][1], jnp.integer):
+            return False
+        others = [
+            {shape[0] for shape, _ in found}
+            for i, found in enumerate(self._by_leaf)
+            if i != index and found[0][0]
+        ]
+        name = leaf_paths(self.tree)[index].lower()
+        if re.search("edge_?index", name):
+            return True
+        if re.search("edge|index", name) and shapes != {(2, 2)}:
+            return any(lengths != {2} for lengths in others)
+        return len(shapes) > 1 and {2} not in others and any(len(each) > 1 for each in others)
+
+    def _shards(self, leaves: Sequence[Any], axis: int, dtype: Any) -> Callable[[int], Any]:
+        by_replica = dict(zip(self.replicas.local_devices, leaves))
+
+        def shard_of(replica: int) -> Any:
+            x = by_replica[replica]
+            # A Python number has no dtype yet, and a stack of them has 64 bits.
+            return x if x is None or isinstance(x, jax.Array) else np.asarray(x, dtype)
+
+        return shard_of
+
+    def _on_host(self, index: int, batches: Batches) -> Any:
+        common = self._common.get(index)
+        if isinstance(common, bool):
+            return common
+        if common is not None:
+            names = {i: [common] * has_batch for i, has_batch in enumerate(self._has_batch)}
+            return CommonName.of(common, HostColumn(self.replicas, names))
+        rows: dict[int, Any] = {}
+        for replica, batch in zip(self.replicas.local_devices, batches):
+            if batch is None:
+                rows[replica] = []
+            else:
+                leaf = batch.leaves[index]
+                rows[replica] = leaf if batch.types[index][1] is HOST_COLUMN else [leaf]
+        return HostColumn(self.replicas, rows)

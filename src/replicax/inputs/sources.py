@@ -11,6 +11,7 @@ from jax.tree_util import PyTreeDef
 
 from replicax.core.context import warn
 from replicax.inputs.batches import HostBatch, LeafTypes, structure_error
+from replicax.inputs.containers import is_data_frame
 from replicax.inputs.plain import from_plain, to_plain
 
 _END: Any = object()
@@ -18,18 +19,25 @@ _MOST_CHECKED_TYPES = 1024
 
 
 class DataSource:
-    """An iterable of batches. With `drop_remainder`, those shorter than the first are left out."""
+    """An iterable of batches: global ones that are split by rows, or ones that are dealt whole.
 
-    def __init__(self, iterable: Any, what: str, drop_remainder: bool = False) -> None:
+    With `drop_remainder`, those shorter than the first are left out.
+    """
+
+    def __init__(self, iterable: Any, what: str, is_split: bool, drop_remainder: bool) -> None:
         is_iterable = hasattr(type(iterable), "__iter__") or hasattr(type(iterable), "__getitem__")
-        if not is_iterable or isinstance(iterable, (Mapping, str, bytes)):
+        if (
+            not is_iterable
+            or isinstance(iterable, (Mapping, str, bytes))
+            or is_data_frame(iterable)
+        ):
             fix = "Put a single batch in a list."
             if callable(iterable):
                 fix = "Call it, or pass it to `distribute_datasets_from_function`."
             raise TypeError(
                 f"{what} must be an iterable of batches, but is a {type(iterable).__name__}. {fix}"
             )
-        self.iterable, self.drop_remainder = iterable, drop_remainder
+        self.iterable, self.is_split, self.drop_remainder = iterable, is_split, drop_remainder
         self.is_one_shot = isinstance(iterable, Iterator) and iter(iterable) is iterable
         self.is_used = (
             inspect.isgenerator(iterable) and inspect.getgeneratorstate(iterable) == "GEN_CLOSED"
@@ -53,14 +61,9 @@ class DataSource:
         if not self.drop_remainder or count < 2:
             return count
         if isinstance(source, Sequence):
-            rows = [_rows(HostBatch(item, number)) for number, item in enumerate(source, 1)]
+            rows = [HostBatch(item, n).require_same_rows() for n, item in enumerate(source, 1)]
             return sum(each >= rows[0] for each in rows)
         return count if hasattr(source, "shape") else None
-
-
-def _rows(batch: HostBatch) -> int:
-    batch.check_rows()
-    return len(batch.leaves[0])
 
 
 class SourceReader:
@@ -92,10 +95,16 @@ class SourceReader:
             batch = HostBatch(item, self._count, self._source_state() if self._has_state else None)
             if batch.types not in self._checked or batch.tree != self._tree:
                 self._check(batch)
-            if not self._source.drop_remainder or len(batch.leaves[0]) >= (self._full_rows or 0):
+            if not self._source.drop_remainder or (batch.rows or 0) >= (self._full_rows or 0):
                 return batch
         self._has_ended = True
         return None
+
+    def peek(self) -> HostBatch | None:
+        """The next batch, which `read` will then give too."""
+        if batch := self.read():
+            self.returned.appendleft(batch)
+        return batch
 
     def _begin(self) -> None:
         if not self._has_begun:
@@ -109,9 +118,13 @@ class SourceReader:
         if self._tree is not None and batch.tree != self._tree:
             subject = f"Batch {batch.number} of the dataset"
             raise structure_error(subject, batch.tree, "those before it", self._tree)
-        rows = _rows(batch)
+        batch.require_leaves()
+        if self._source.is_split:
+            batch.require_same_rows()
+            if self._tree is None:
+                batch.require_no_rows_in_tuple()
         self._tree = batch.tree
-        self._full_rows = self._full_rows or rows
+        self._full_rows = self._full_rows or batch.rows
         if len(self._checked) >= _MOST_CHECKED_TYPES:
             self._checked.clear()
         self._checked.add(batch.types)

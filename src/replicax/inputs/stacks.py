@@ -55,7 +55,7 @@ def _take_from_host_memory(iterator: DistributedIterator, count: int) -> TakenSt
         stacked = functools.partial(layout.place_stacked, [step.batches for step in run], length)
         done = functools.partial(iterator._consume, run)
         return SameShapeSteps(
-            Arguments((layout.abstract(),), None), len(run), length, stacked, done
+            Arguments((layout.abstract(run[0].batches),), None), len(run), length, stacked, done
         )
 
     runs = itertools.groupby(steps, operator.attrgetter("layout"))

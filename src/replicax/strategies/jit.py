@@ -99,7 +99,7 @@ class JitStep:
         else:
             arguments, program = self.prepare(args, kwargs)
             form, *outputs = self._run(program, arguments)
-        return form.finish(arguments.state.graph, *outputs)
+        return arguments.with_columns(form.finish(arguments.state.graph, *outputs))
 
     def prepare(
         self, args: Sequence[Any], kwargs: dict[str, Any]

@@ -13,9 +13,12 @@ from replicax.collectives.group import Group
 from replicax.core import arrays, jax_compat
 from replicax.core.context import current
 from replicax.core.enums import ReduceOp
+from replicax.core.host_columns import ColumnStandIn, CommonName, HostColumn
 from replicax.core.mesh import DEFAULT_AXIS_NAME
 from replicax.core.values import Mirrored, PerReplica, ReplicaSpec
 from replicax.cross_replica import combining
+from replicax.cross_replica.host_rows import gather_column
+from replicax.inputs.leaves import is_single_value
 from replicax.multihost.fingerprints import is_local
 from replicax.strategies import replica_context
 from replicax.strategies.merge_values import MergeValue, is_whole_leaf, require_same
@@ -74,8 +77,23 @@ def _as_hosts_value(strategy: Any, leaf: Any) -> Any:
     return leaf
 
 
-def gather(strategy: Any, value: Any, axis: int) -> Any:
+def gather(strategy: Any, value: Any, axis: int, pad_value: float | None = None) -> Any:
+    if pad_value is not None and arrays.as_array(pad_value, "`pad_value`", canonical=False).ndim:
+        raise ValueError(f"`pad_value` must be one number, but is {pad_value!r:.60}.")
+    leaves, tree = jax.tree.flatten(value, lambda x: is_whole_leaf(x) or type(x) is ColumnStandIn)
+    on_host = {
+        i: _gathered_on_host(leaf, axis)
+        for i, leaf in enumerate(leaves)
+        if _stays_on_host(leaf, is_alone=len(leaves) == 1)
+    }
+    if on_host:
+        others = tree.unflatten(None if i in on_host else x for i, x in enumerate(leaves))
+        gathered = tree.flatten_up_to(gather(strategy, others, axis, pad_value))
+        return tree.unflatten(on_host.get(i, x) for i, x in enumerate(gathered))
+
     def in_step(x: jax.Array) -> jax.Array:
+        if pad_value is not None:
+            x = _padded_to_longest(x, arrays.checked_axis(axis, x.shape, "gather"), pad_value)
         return replica_context.gather_rows(x, strategy._group, axis, "gather")
 
     def plain(x: jax.Array) -> jax.Array:
@@ -87,9 +105,38 @@ def gather(strategy: Any, value: Any, axis: int) -> Any:
         return IndexedSlices(values, indices, slices.dense_shape)
 
     def compiled(spec: ReplicaSpec) -> combining.Combiner:
-        return combining.gatherer(spec, axis)
+        return combining.gatherer(spec, axis, pad_value)
 
     return _combine(strategy, value, "gather", compiled, in_step, plain, sparse)
+
+
+def _stays_on_host(leaf: Any, is_alone: bool) -> bool:
+    """True for a batch's columns of strings, and for its single values beside other leaves."""
+    if isinstance(leaf, HostColumn | ColumnStandIn | CommonName):
+        return True
+    return not is_alone and not current.in_step and is_single_value(leaf)
+
+
+def _gathered_on_host(leaf: Any, axis: int) -> Any:
+    if type(leaf) is ColumnStandIn and current.trace_state is None:
+        raise TypeError(
+            "`run_steps` cannot return a column of strings or other objects. Use `strategy.run`."
+        )
+    if type(leaf) is ColumnStandIn:
+        leaf.refuse()
+    column = leaf.column if type(leaf) is CommonName else leaf
+    return gather_column(column, axis) if type(column) is HostColumn else leaf
+
+
+def _padded_to_longest(x: jax.Array, axis: int, pad_value: float) -> jax.Array:
+    """Inside a step, `x` with the longest of the replicas' lengths on all axes but `axis`."""
+    widths = [
+        (0, 0 if i == axis else max(replica_context.lengths_on_replicas(x, i) or [n]) - n)
+        for i, n in enumerate(x.shape)
+    ]
+    if not any(extra for _, extra in widths):
+        return x
+    return jnp.pad(x, widths, constant_values=combining.checked_pad_value(pad_value, x.dtype))
 
 
 def _combine(
@@ -165,8 +212,10 @@ def local_results(value: Any) -> tuple[Any, ...]:
 
 
 def _components(leaf: Any) -> Sequence[Any]:
-    if isinstance(leaf, (PerReplica, Mirrored)):
+    if isinstance(leaf, (PerReplica, Mirrored, HostColumn)):
         return leaf.values
+    if type(leaf) is CommonName:
+        return leaf.column.values
     if not isinstance(leaf, Variable):
         return (leaf,)
     copies = _variable_copies(leaf)

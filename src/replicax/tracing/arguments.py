@@ -11,7 +11,9 @@ import numpy as np
 
 from replicax.core import arrays
 from replicax.core.arrays import Shape
-from replicax.core.values import PerReplica
+from replicax.core.host_columns import ColumnStandIn, HostColumn
+from replicax.core.state_tree import StateTree
+from replicax.core.values import Mirrored, PerReplica
 from replicax.variables.variable import Variable
 
 
@@ -45,6 +47,10 @@ class Static:
         return f"{self.value() if isinstance(self.value, weakref.ref) else self.value!r:.60}"
 
 
+# One kind for all columns of strings, so that new strings compile nothing.
+_HOST_COLUMN = Static(HostColumn, "a host column")
+
+
 def _is_variable(node: Any) -> bool:
     return isinstance(node, Variable)
 
@@ -52,10 +58,11 @@ def _is_variable(node: Any) -> bool:
 class Arguments:
     """One call's arguments: the `arrays` to pass, and a hashable `signature` for the rest."""
 
-    __slots__ = ("arrays", "kinds", "leaves", "signature", "tree")
+    __slots__ = ("arrays", "has_columns", "kinds", "leaves", "signature", "tree")
 
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any] | None) -> None:
         self.leaves, self.tree = jax.tree_util.tree_flatten((args, kwargs or None), _is_variable)
+        self.has_columns = False
         found: list[Any] = []
         kinds: list[Any] = []
         kind: Any
@@ -92,12 +99,16 @@ class Arguments:
             return _shared_by_aval[aval], leaf
         if hasattr(type(leaf), "__array__") and not isinstance(leaf, (Variable, str)):
             array = np.asarray(leaf)
-            if array.dtype not in arrays.CANONICAL_DTYPES:
-                array = arrays.as_array(array, f"The argument {self.path(index)}")
+            is_plain = isinstance(leaf, np.generic) or type(leaf) is np.ndarray
+            if not is_plain or array.dtype not in arrays.CANONICAL_DTYPES:
+                array = arrays.as_array(leaf, f"The argument {self.path(index)}")
             return _shared(array.shape, array.dtype, False, None), array
         return self._static(leaf, index), None
 
     def _static(self, leaf: Any, index: int) -> Static:
+        if type(leaf) is HostColumn:
+            self.has_columns = True
+            return _HOST_COLUMN
         if isinstance(leaf, Iterator):
             raise TypeError(
                 f"The argument {self.path(index)} is an iterator, and a compiled step would see "
@@ -130,6 +141,22 @@ class Arguments:
         remaining = iter(values)
         args, kwargs = self.tree.unflatten(
             leaf if isinstance(kind, Static) else next(remaining)
-            for leaf, kind in zip(self.leaves, self.kinds)
+            for leaf, kind in zip(self._with_stand_ins(), self.kinds)
         )
         return args, kwargs or {}
+
+    def _with_stand_ins(self) -> list[Any]:
+        return [
+            ColumnStandIn(i, self.path(i)) if type(leaf) is HostColumn else leaf
+            for i, leaf in enumerate(self.leaves)
+        ]
+
+    def with_columns(self, result: Any) -> Any:
+        """A program's result, with this call's host columns where it returned their stand-ins."""
+        if not self.has_columns:
+            return result
+        state = StateTree.of(result, lambda x: isinstance(x, ColumnStandIn | Mirrored))
+        return state.form.outer.unflatten(
+            self.leaves[x.leaf_number] if type(x) is ColumnStandIn else x
+            for x in state.leaves[: state.form.outer.num_leaves]
+        )

@@ -42,7 +42,8 @@ from replicax.variables.storage import (
 from replicax.variables.structure import Structure
 from replicax.variables.trace_state import active_trace
 
-_OPERATIONS = {None: None, operator.add: np.add, operator.sub: np.subtract}
+# Any other update is sent as it is, and takes a ufunc's arguments.
+_OPERATIONS: dict[Update, Any] = {None: None, operator.add: np.add, operator.sub: np.subtract}
 
 
 class ServerStorage(RemoteStorage, OnServers):
@@ -196,7 +197,7 @@ class ServerStorage(RemoteStorage, OnServers):
         self._send(update, values)
 
     def _send(self, update: Update, values: Sequence[Any]) -> None:
-        build = functools.partial(self.remote.assignment, _OPERATIONS[update])
+        build = functools.partial(self.remote.assignment, _OPERATIONS.get(update, update))
         self.channel.write(build, list(map(to_bits, values)), {self.remote.owner})
 
     def snapshot(self, hosts: Hosts, turn: int) -> Sequence[SavedArray]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
+from replicax.core.host_columns import CommonName, HostColumn
 from replicax.core.mesh import ReplicaMesh, cached_per_mesh, sharding_of
 from replicax.core.state_tree import StateTree, is_equinox_module
 from replicax.core.values import PerReplica, ReplicaSpec
@@ -107,7 +108,7 @@ class GlobalArguments(Arguments):
         donated: Selection,
         numbers_are_static: bool = False,
     ) -> None:
-        self.replicas = replicas
+        self.replicas, self.has_columns = replicas, False
         self.state = state = StateTree.of((args, kwargs), lambda x: isinstance(x, Variable))
         self.leaves, self.form, self.tree = state.leaves, state.form, state.form.outer
         paths, modules = state.paths(), state.enclosing(is_equinox_module)
@@ -159,7 +160,7 @@ class GlobalArguments(Arguments):
 
     def _require_static(self, leaf: Any, index: int, is_bare: bool) -> None:
         """Refuses what `jax.jit` would, and objects that could change with nobody noticing."""
-        if isinstance(leaf, Frozen | bool) or is_stateful(leaf):
+        if isinstance(leaf, Frozen | bool | HostColumn | CommonName) or is_stateful(leaf):
             return
         if is_bare or (type(leaf).__hash__ is object.__hash__ and not callable(leaf)):
             raise TypeError(
@@ -232,7 +233,7 @@ class GlobalArguments(Arguments):
 
     def leaves_with(self, arrays: Sequence[Any]) -> list[Any]:
         """The leaves as the step sees them."""
-        leaves = [leaf.value if type(leaf) is Frozen else leaf for leaf in self.leaves]
+        leaves = [leaf.value if type(leaf) is Frozen else leaf for leaf in self._with_stand_ins()]
         for index, array in zip(self.arrays_at, arrays, strict=True):
             leaves[index] = array
         return leaves
