@@ -45,7 +45,9 @@ from .variables.partitioners import MinSizePartitioner as MinSizePartitioner
 from .variables.partitioners import Partitioner as Partitioner
 from .variables.partitioners import fixed_size_partitioner as fixed_size_partitioner
 from .variables.placement import sharding_for as sharding_for
+from .variables.scopes import AUTO_REUSE as AUTO_REUSE
 from .variables.scopes import get_variable as get_variable
+from .variables.scopes import get_variable_scope as get_variable_scope
 from .variables.scopes import variable_scope as variable_scope
 from .variables.shard import unshard as unshard
 from .variables.variable import Stateful as Stateful
@@ -64,6 +66,22 @@ if _typing.TYPE_CHECKING:
     from .cluster.spec import ClusterSpec as ClusterSpec
     from .cluster.tf_config import TFConfigClusterResolver as TFConfigClusterResolver
     from .cluster.tpu import TPUClusterResolver as TPUClusterResolver
+    from .compat.cross_device_ops import CrossDeviceOps as CrossDeviceOps
+    from .compat.cross_device_ops import HierarchicalCopyAllReduce as HierarchicalCopyAllReduce
+    from .compat.cross_device_ops import NcclAllReduce as NcclAllReduce
+    from .compat.cross_device_ops import ReductionToOneDevice as ReductionToOneDevice
+    from .compat.options import CommunicationImplementation as CommunicationImplementation
+    from .compat.options import CommunicationOptions as CommunicationOptions
+    from .compat.options import RunOptions as RunOptions
+    from .compat.partitioners import min_max_variable_partitioner as min_max_variable_partitioner
+    from .compat.partitioners import (
+        variable_axis_size_partitioner as variable_axis_size_partitioner,
+    )
+    from .compat.preemption_handler import (
+        PreemptionCheckpointHandler as PreemptionCheckpointHandler,
+    )
+    from .compat.preemption_handler import TerminationConfig as TerminationConfig
+    from .compat.values import DistributedValues as DistributedValues
     from .explanation.explain import explain as explain
     from .explanation.report import Report as Report
     from .launcher.launch import launch as launch
@@ -110,6 +128,18 @@ _ON_FIRST_USE = {
     "MultiWorkerMirroredStrategy": ".strategies.multi_worker:MultiWorkerMirroredStrategy",
     "TPUStrategy": ".strategies.tpu:TPUStrategy",
     "CheckpointManager": ".checkpoints.manager:CheckpointManager",
+    "CrossDeviceOps": ".compat:CrossDeviceOps",
+    "HierarchicalCopyAllReduce": ".compat:HierarchicalCopyAllReduce",
+    "NcclAllReduce": ".compat:NcclAllReduce",
+    "ReductionToOneDevice": ".compat:ReductionToOneDevice",
+    "CommunicationImplementation": ".compat:CommunicationImplementation",
+    "CommunicationOptions": ".compat:CommunicationOptions",
+    "RunOptions": ".compat:RunOptions",
+    "min_max_variable_partitioner": ".compat:min_max_variable_partitioner",
+    "variable_axis_size_partitioner": ".compat:variable_axis_size_partitioner",
+    "PreemptionCheckpointHandler": ".compat:PreemptionCheckpointHandler",
+    "TerminationConfig": ".compat:TerminationConfig",
+    "DistributedValues": ".compat:DistributedValues",
     "experimental_get_current_worker_index": (
         ".parameter_server.worker_context:get_current_worker_index"
     ),

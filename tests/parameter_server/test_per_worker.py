@@ -46,6 +46,22 @@ def test_iterators_advance_on_their_worker_and_each_iter_starts_again(coordinato
     assert on_each_worker(coordinator, next, tmp_path, iter(dataset)) == [1, 4]
 
 
+def test_each_worker_makes_a_distributed_dataset_anew(coordinator, strategy, tmp_path):
+    def total(batch):
+        return int(strategy.run(lambda x: x.sum(), (batch,)))
+
+    batches = [np.array([1, 2]), np.array([3, 4]), np.array([5])]
+    whole = strategy.experimental_distribute_dataset(batches, drop_remainder=True)
+    assert coordinator.run_epoch(total, coordinator.create_per_worker_dataset(whole)) == [3, 7] * 2
+    shares = strategy.distribute_datasets_from_function(
+        lambda context: batches[context.input_pipeline_id :: context.num_input_pipelines]
+    )
+    iterator = iter(coordinator.create_per_worker_dataset(shares))
+    assert on_each_worker(coordinator, lambda it: total(next(it)), tmp_path, iterator) == [3, 7]
+    with pytest.raises(TypeError, match="belongs to another strategy"):
+        coordinator.create_per_worker_dataset(rx.MirroredStrategy().distribute_dataset(batches))
+
+
 def test_an_exhausted_iterator_says_what_to_do(coordinator):
     iterator = iter(coordinator.create_per_worker_dataset([]))
     with pytest.raises(RuntimeError, match="run_epoch"):

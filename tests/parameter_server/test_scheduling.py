@@ -148,11 +148,14 @@ def test_a_function_is_sent_again_when_a_name_that_it_uses_is_rebound(coordinato
 
 def test_an_error_is_raised_once_with_its_traceback_and_cancels_the_queue(alone, tmp_path):
     def explode():
+        while not (tmp_path / "queued").exists():
+            time.sleep(0.01)
         raise KeyError("no such feature")
 
     before = alone.schedule(lambda: "ran")
     failed = alone.schedule(explode)
     queued = [alone.schedule((tmp_path / "ran").touch) for _ in range(100)]
+    (tmp_path / "queued").touch()
     with pytest.raises(KeyError, match="no such feature") as caught:
         alone.join()
     text = "".join(traceback.format_exception(caught.value))
@@ -166,6 +169,15 @@ def test_an_error_is_raised_once_with_its_traceback_and_cancels_the_queue(alone,
     with pytest.raises(KeyError):
         failed.fetch()
     assert alone.schedule(lambda: "again").fetch() == "again"
+
+
+def test_schedule_raises_an_earlier_error_once_and_queues_nothing(coordinator, tmp_path):
+    failed = coordinator.schedule(lambda: (time.sleep(0.1), 1 / 0))
+    coordinator._session.calls.wait(failed._outcome)
+    with pytest.raises(ZeroDivisionError):
+        coordinator.schedule((tmp_path / "ran").touch)
+    coordinator.join()
+    assert not (tmp_path / "ran").exists() and coordinator.schedule(lambda: 3).fetch() == 3
 
 
 def test_an_error_that_fetch_raised_does_not_reach_join(coordinator):

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import threading
+import time
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -15,6 +16,10 @@ from replicax.parameter_server.shipping import Pickled, SharedPickle
 
 MAX_CALLS = 4096
 MAX_ARGUMENT_BYTES = 256 << 20
+# Calls that follow each other this closely are one burst, as from a list comprehension.
+_BURST_GAP_SECONDS = 0.05
+# How long an error may wait for such a burst to end.
+_BURST_GRACE_SECONDS = 0.25
 
 
 @dataclasses.dataclass(slots=True)
@@ -54,8 +59,8 @@ class PendingBatch(NamedTuple):
 class CallQueue:
     """Applies back-pressure to a caller that is far ahead, and reports each error once.
 
-    An error ends a generation: its waiting calls are cancelled, as is any call that comes
-    before someone has been told of the error.
+    An error ends a generation, whose waiting calls are cancelled. The next `put`, `join` or
+    `result` raises it.
     """
 
     def __init__(self, wake_dispatcher: Callable[[], None]) -> None:
@@ -69,14 +74,14 @@ class CallQueue:
         self._cause: Exception | None = None
         self._unreported: Exception | None = None
         self._refused = 0
+        self._failed_at = self._last_put_at = 0.0
         self._fatal: Exception | None = None
 
     def put(self, call: Call) -> None:
         with self._changed:
             self._wait_for(self._has_room)
-            # A loop of `schedule` is not interrupted for an error that `join` will report,
-            # unless it goes on for so long that it may have no `join`.
-            if self._unreported and self._refused < MAX_CALLS:
+            previous, self._last_put_at = self._last_put_at, time.monotonic()
+            if self._unreported and self._may_finish_burst(previous):
                 self._refused += 1
                 self._end(call, self._cancellation())
                 return
@@ -87,6 +92,19 @@ class CallQueue:
             was_empty = len(self._waiting) == 1
         if was_empty:
             self._wake_dispatcher()
+
+    def _may_finish_burst(self, previous_put_at: float) -> bool:
+        """Whether to cancel a call, and leave the error for later.
+
+        A script that queues some calls and then catches errors around `join` would otherwise
+        get them from `schedule` now and then, depending on how fast the workers are.
+        """
+        now = self._last_put_at
+        return (
+            now - previous_put_at < _BURST_GAP_SECONDS
+            and now - self._failed_at < _BURST_GRACE_SECONDS
+            and self._refused < MAX_CALLS
+        )
 
     def join(self) -> None:
         with self._changed:
@@ -156,7 +174,7 @@ class CallQueue:
             if error and generation == self._generation:
                 self._generation += 1
                 self._cause = self._unreported = error
-                self._refused = 0
+                self._refused, self._failed_at = 0, time.monotonic()
                 rest += self._waiting
                 self._waiting.clear()
             if generation == self._generation:

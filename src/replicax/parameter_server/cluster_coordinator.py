@@ -7,6 +7,7 @@ from typing import Any, NoReturn, TypeVar
 
 import jax
 
+from replicax.inputs.dataset import DistributedDataset
 from replicax.parameter_server.call_queue import Call
 from replicax.parameter_server.errors import CallCancelledError, CannotShipError
 from replicax.parameter_server.per_worker import (
@@ -74,6 +75,10 @@ class ClusterCoordinator:
 
         Returns:
             A `RemoteValue`, from which to fetch the result.
+
+        Raises:
+            Exception: An earlier call's error that nobody has seen yet; `fn` is then not queued.
+                A tight loop of `schedule` gets a quarter of a second to reach its `join` first.
         """
         call = self._prepare(fn, args, kwargs)
         call.outcome.keep_alive = self
@@ -117,10 +122,13 @@ class ClusterCoordinator:
         Args:
             dataset_fn: Returns the dataset. It takes nothing, or an `InputContext` with one
                 pipeline for each worker. Given a dataset itself, each worker gets all of it.
+                Given a distributed dataset of this strategy, each worker makes it anew.
 
         Returns:
             The datasets. Pass them to `run_epoch`, or `iter` of them to `schedule`.
         """
+        if isinstance(dataset_fn, DistributedDataset):
+            dataset_fn = self._strategy._recipe_of(dataset_fn)
         if isinstance(dataset_fn, Iterator) or not (
             callable(dataset_fn) or isinstance(dataset_fn, Iterable)
         ):

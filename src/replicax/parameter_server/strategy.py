@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import weakref
 from collections.abc import Callable, Iterable
@@ -86,6 +87,7 @@ class ParameterServerStrategy(Strategy, UpdateBackendFactory, Shippable):
             variable_partitioner=variable_partitioner,
             cluster_resolver=cluster_resolver,
         )
+        self._recipes = weakref.WeakKeyDictionary[DistributedDataset, Callable[[], Any]]()
         self._session = session = Session(roster, access, float(timeout), _on_worker)
         channel = ServerChannel(session.servers, self._replicas)
         self._access = ServerAccess(roster, channel, session.shipper)
@@ -96,26 +98,59 @@ class ParameterServerStrategy(Strategy, UpdateBackendFactory, Shippable):
     def _is_chief(self) -> bool:
         return self._session is not None
 
+    def distribute_dataset(
+        self,
+        dataset: Iterable[Any],
+        options: InputOptions | None = None,
+        *,
+        drop_remainder: bool = False,
+    ) -> DistributedDataset:
+        """Returns a dataset of whole batches, for `create_per_worker_dataset` or for one worker.
+
+        Args:
+            dataset: Any iterable of pytrees of arrays.
+            options: As for any strategy.
+            drop_remainder: Leaves out batches that are shorter than the first.
+        """
+        made = super().distribute_dataset(dataset, options, drop_remainder=drop_remainder)
+        if self._session is not None:
+            self._recipes[made] = functools.partial(
+                _distribute_on_worker, dataset, options, drop_remainder
+            )
+        return made
+
     def distribute_datasets_from_function(
         self,
         dataset_fn: Callable[[InputContext], Iterable[Any]],
         options: InputOptions | None = None,
     ) -> DistributedDataset:
-        """Makes a dataset from a function. Call it inside a per-worker dataset function.
+        """Makes a dataset from a function, for `create_per_worker_dataset` or for one worker.
 
         Args:
-            dataset_fn: Takes an `InputContext`, which there has one pipeline for each worker.
+            dataset_fn: Takes an `InputContext`, which on a worker has one pipeline for each.
             options: As for any strategy.
 
         Returns:
             The distributed dataset of this worker.
         """
         if self._session is not None or not callable(dataset_fn):
-            return super().distribute_datasets_from_function(dataset_fn, options)
+            made = super().distribute_datasets_from_function(dataset_fn, options)
+            self._recipes[made] = functools.partial(_from_function_on_worker, dataset_fn, options)
+            return made
         context = current_worker().input_context
         return super().distribute_datasets_from_function(lambda _: dataset_fn(context), options)
 
+    experimental_distribute_dataset = distribute_dataset
     experimental_distribute_datasets_from_function = distribute_datasets_from_function
+
+    def _recipe_of(self, dataset: DistributedDataset) -> Callable[[], DistributedDataset]:
+        """A function with which a worker makes its own version of one of the coordinator's."""
+        if dataset not in self._recipes:
+            raise TypeError(
+                f"{dataset!r} belongs to another strategy. Distribute the data with "
+                "`coordinator.strategy`, or pass it as it was before."
+            )
+        return self._recipes[dataset]
 
     def close(self) -> None:
         """Cancels what is queued and frees the Variables. The tasks stay, for the next strategy."""
@@ -177,3 +212,15 @@ def _on_worker(roster: TaskRoster, task: TaskId, servers: Servers) -> ParameterS
 
 def _of_this_worker() -> Strategy:
     return current_worker().strategy
+
+
+def _distribute_on_worker(
+    dataset: Iterable[Any], options: InputOptions | None, drop_remainder: bool
+) -> DistributedDataset:
+    return _of_this_worker().distribute_dataset(dataset, options, drop_remainder=drop_remainder)
+
+
+def _from_function_on_worker(
+    dataset_fn: Callable[[InputContext], Iterable[Any]], options: InputOptions | None
+) -> DistributedDataset:
+    return _of_this_worker().distribute_datasets_from_function(dataset_fn, options)

@@ -33,7 +33,8 @@ class MultiWorkerMirroredStrategy(Strategy):
 
     Args:
         cluster_resolver: By default `TF_CONFIG`, or else what the launcher or the TPU pod says.
-        communication_options: "auto", "ring" or "nccl". Checked only: XLA picks the algorithm.
+        communication_options: `CommunicationOptions`, or "auto", "ring" or "nccl". Only their
+            `timeout_seconds` counts, as `stuck_timeout`: XLA picks the algorithm.
         variable_partitioner: Shards each Variable that has no partitioner of its own.
         mesh: Sizes such as `{"data": -1, "model": 8}`, of which the first spans the hosts. Or a
             mesh with devices of every host, or a function that makes one once they are known.
@@ -60,6 +61,8 @@ class MultiWorkerMirroredStrategy(Strategy):
     ) -> None:
         _check_communication(communication_options)
         require_partitioner(variable_partitioner, "variable_partitioner")
+        if stuck_timeout is None:
+            stuck_timeout = getattr(communication_options, "timeout_seconds", None) or None
         timeouts = Timeouts.choose(
             startup=startup_timeout, heartbeat=heartbeat_timeout, stuck=stuck_timeout
         )

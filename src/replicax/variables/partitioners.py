@@ -3,6 +3,7 @@
 import abc
 import collections
 import dataclasses
+import inspect
 import math
 import numbers
 from collections.abc import Sequence
@@ -151,12 +152,17 @@ def fixed_size_partitioner(num_shards: int, axis: int = 0) -> Partitioner:
     >>> rx.fixed_size_partitioner(3, axis=1)((10, 6), jnp.float32)
     [1, 3]
     """
+    return along_axis(FixedShardsPartitioner(num_shards), axis)
+
+
+def along_axis(partitioner: Partitioner, axis: int) -> Partitioner:
+    """`partitioner` for this axis, whichever its caller names."""
     if isinstance(axis, bool) or not isinstance(axis, numbers.Integral):
         raise TypeError(f"`axis` must be an int, but is {axis!r}.")
-    fixed, chosen = FixedShardsPartitioner(num_shards), axis
+    chosen = axis
 
     def partition(shape: Sequence[int], dtype: DTypeLike, axis: int = 0) -> list[int]:
-        return fixed(shape, dtype, chosen)
+        return partitioner(shape, dtype, chosen)
 
     return partition
 
@@ -283,6 +289,17 @@ def sparing_stacked_layers(
     ]
 
 
+def _needs_keywords(partitioner: Partitioner) -> bool:
+    """TensorFlow passes `shape` and `dtype` by keyword, and some partitioners count on that."""
+    try:
+        inspect.signature(partitioner).bind(None, None)
+    except TypeError:
+        return True
+    except ValueError:  # It has no signature.
+        pass
+    return False
+
+
 def shard_counts(
     partitioner: Partitioner | None,
     shape: Sequence[int],
@@ -295,6 +312,8 @@ def shard_counts(
         return ()
     if isinstance(partitioner, FullyShardedPartitioner):
         counts: Any = partitioner._best_counts(shape, num_devices, taken)
+    elif _needs_keywords(partitioner):
+        counts = partitioner(shape=tuple(shape), dtype=dtype)
     else:
         counts = partitioner(tuple(shape), dtype)
     valid = hasattr(counts, "__len__") and len(counts) == len(shape)
