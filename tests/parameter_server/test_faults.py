@@ -1,6 +1,7 @@
 """Tasks are killed here. The tests share a cluster, and each starts what the last one killed."""
 
 import concurrent.futures
+import ctypes
 import os
 import random
 import signal
@@ -172,6 +173,24 @@ def test_a_frozen_worker_is_replaced_and_its_late_write_is_ignored(cluster, tmp_
         os.kill(int((tmp_path / "pid").read_text()), signal.SIGCONT)
         assert len(set(on_each_worker(coordinator, os.getpid, tmp_path))) == 3
         assert int(counter) == 1
+
+
+def test_a_call_that_holds_the_gil_raises_with_that_cause(cluster, tmp_path):
+    def hold_the_gil():
+        (tmp_path / str(os.getpid())).touch()
+        ctypes.PyDLL(None).sleep(600)
+
+    with rx.ParameterServerStrategy(cluster, timeout=7.5) as strategy:
+        coordinator = rx.ClusterCoordinator(strategy)
+        assert len(on_each_worker(coordinator, os.getpid, tmp_path)) == 3
+        try:
+            with pytest.raises(RuntimeError, match="2 workers stopped answering.*GIL"):
+                coordinator.schedule(hold_the_gil).fetch()
+        finally:
+            held = [i for i in range(3) if (tmp_path / str(cluster.pid("worker", i))).exists()]
+            for index in held:
+                cluster.kill("worker", index)
+    assert len(held) == 2
 
 
 @pytest.mark.parametrize("index", [1, 0])

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import socket
 import ssl
@@ -88,6 +89,21 @@ def test_start_join_stop_and_target():
     server.stop()
     waiter.join()
     assert is_free(spec.task_address("worker", 0))
+
+
+def test_a_health_probe_logs_nothing_and_does_no_harm(caplog):
+    spec = make_spec("worker", "ps")
+    with rx.Server(spec, "worker"), rx.Server(spec, "ps"):
+        for job in spec.jobs:
+            for data in b"GET /healthz HTTP/1.1\r\n\r\n", b"\x01" + bytes(20), bytes(20):
+                with socket.create_connection(parse_address(spec.task_address(job, 0))) as probe:
+                    probe.sendall(data)
+                    with contextlib.suppress(ConnectionError):
+                        while probe.recv(1000):
+                            pass
+        with rx.ParameterServerStrategy(rx.SimpleClusterResolver(spec)) as strategy:
+            assert count_to_three(strategy) == 3
+    assert not caplog.records
 
 
 def test_a_server_that_never_comes_is_named():

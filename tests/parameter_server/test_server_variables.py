@@ -245,3 +245,17 @@ def test_variables_in_the_wrong_place(cluster, coordinator):
             coordinator.schedule(lambda: foreign.value)
         with pytest.raises(RuntimeError, match="outside replicax"):
             jax.jit(lambda: foreign.value)()
+
+
+def test_no_cached_function_keeps_a_dropped_variable_on_its_server(strategy, coordinator):
+    with strategy.scope():
+        table = rx.Variable(jnp.ones(1000))
+
+    def total():
+        return table.value.sum()
+
+    calls = [total, lambda: table.value.max()]
+    assert coordinator.fetch([coordinator.schedule(fn) for fn in calls]) == [1000, 1]
+    table = None
+    gc.collect()
+    wait_until(lambda: sum(elements_by_server(strategy)) == 0, 20)

@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
             """'{"cluster": {"worker": ["127.0.0.1:2222"], "ps": ["127.0.0.1:2223"]}, """
             """"task": {"type": "ps", "index": 0}}'."""
         )
-    if resolver.task_type != "worker" and "JAX_PLATFORMS" not in os.environ:
+    if resolver.task_type != "worker":
         jax.config.update("jax_platforms", "cpu")  # The accelerators are for the workers.
     _keep_freed_memory()
     if args.verbose:

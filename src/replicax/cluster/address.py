@@ -83,6 +83,23 @@ def free_addresses(count: int) -> list[str]:
         return [f"{LOOPBACK}:{held.getsockname()[1]}" for held in sockets]
 
 
+def address_to_bind(address: Address) -> Address:
+    """The address itself if other machines can reach this one there, and otherwise a wildcard.
+
+    Behind NAT or a Kubernetes Service the name belongs to no interface, and Debian maps a
+    machine's own name to 127.0.1.1.
+    """
+    if address.is_loopback:
+        return address
+    with contextlib.suppress(OSError):
+        family, *_, found = socket.getaddrinfo(address.host, 0, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family) as probe:
+            probe.bind(found)
+        if not Address(str(found[0]), 0).is_loopback:
+            return address
+    return Address("::" if ":" in address.host else "0.0.0.0", address.port)
+
+
 def listen(address: Address) -> socket.socket:
     """Listens on a task's own port: on loopback for a loopback address, else on all interfaces.
 

@@ -106,6 +106,8 @@ class MembershipUpdate(NamedTuple):
     version: int
     members: dict[str, ConnectedTask] | None
     workers_silent_for: float
+    fell_silent: tuple[str, ...] = ()
+    """With `members`: the identities of workers that were given up, and not seen to die."""
 
 
 class SchedulerApi(Protocol):

@@ -6,8 +6,12 @@ import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import jax
+
+from replicax.cluster import hardware
 from replicax.cluster.address import LOOPBACK
 from replicax.cluster.spec import ClusterSpec, parse_task_index
+from replicax.core import jax_compat
 from replicax.parameter_server.roster import TaskId, TaskRoster
 
 if TYPE_CHECKING:
@@ -85,6 +89,8 @@ class Server:
 
         with self._lock:
             if self._host is None:
+                if self._task.job == "ps":
+                    _allow_cpu()
                 self._host = TaskHost(self._task, self._roster, self._access)
                 self._url, self._stopped = self._host.url, False
 
@@ -111,6 +117,13 @@ class Server:
 
     def __repr__(self) -> str:
         return f"<Server: {self._task} at {self._url}>"
+
+
+def _allow_cpu() -> None:
+    """Servers compute on the CPU, whatever `JAX_PLATFORMS` they share with the workers."""
+    if not hardware.platform_allowed("cpu") and not jax_compat.backend_started():
+        has_own = hardware.usable_gpus() or hardware.uses_tpu()
+        jax.config.update("jax_platforms", f"{jax.config.jax_platforms},cpu" if has_own else "cpu")
 
 
 def _choose_task(roster: TaskRoster, job: str | None, index: int | None) -> TaskId:

@@ -8,7 +8,6 @@ import functools
 import hashlib
 import io
 import itertools
-import operator
 import threading
 import types
 import weakref
@@ -43,6 +42,7 @@ class SharedPickle:
         self.token, self._shipper = shipper.new_token(), weakref.ref(shipper)
         self.data, self.needs = pickled
         self.published = False
+        self.is_dropped = False  # Whether the Variable or Optimizer that it carries is gone.
         self._accounted = False
         weakref.finalize(self, shipper.released.append, self.token).atexit = False
 
@@ -53,6 +53,10 @@ class SharedPickle:
                 "the Variables in the scope of `coordinator.strategy`."
             )
         return self
+
+    def uses_dropped(self) -> bool:
+        """Whether it refers to a Variable or Optimizer that the script no longer has."""
+        return self.is_dropped or any(need.uses_dropped() for need in self.needs)
 
     def unaccounted_bytes(self) -> int:
         """Its size, for the first call that asks: later ones add nothing to the queue's memory."""
@@ -85,6 +89,7 @@ class Shipper:
         self.num_workers = num_workers
         self.released: collections.deque[int] = collections.deque()
         self.by_object = weakref.WeakKeyDictionary[Shippable, SharedPickle]()
+        self._has_dropped = False
         self._tokens = itertools.count()
         self._lock = threading.RLock()
         self._functions = weakref.WeakKeyDictionary[object, tuple[list[object], SharedPickle]]()
@@ -122,6 +127,7 @@ class Shipper:
         with self._lock:
             if not (shared.data or shared.published):
                 shared.data, shared.needs = self.pickle(holder, within=[*within, holder])
+                weakref.finalize(holder, self._note_dropped, weakref.ref(shared)).atexit = False
         return shared
 
     def function(self, fn: Callable[..., Any]) -> SharedPickle:
@@ -131,13 +137,13 @@ class Shipper:
             bindings = list(_bindings(fn, set()))
             try:
                 known, shared = self._functions[holder]
-                if len(known) == len(bindings) and all(map(operator.is_, known, bindings)):
+                if len(known) == len(bindings) and all(map(_is_same, known, bindings)):
                     return shared
             except (KeyError, TypeError):
                 pass
             shared = self.by_content(fn)
             if type(holder).__hash__ is object.__hash__ and type(holder).__weakrefoffset__:
-                self._functions[holder] = (bindings, shared)
+                self._functions[holder] = (list(map(_held_weakly, bindings)), shared)
             return shared
 
     def by_content(self, value: object) -> SharedPickle:
@@ -153,6 +159,23 @@ class Shipper:
             ):
                 del self._recent[next(iter(self._recent))]
             return shared
+
+    def _note_dropped(self, reference: weakref.ref[SharedPickle]) -> None:
+        if shared := reference():
+            shared.is_dropped = self._has_dropped = True
+
+    def forget_dropped(self) -> None:
+        """Lets go of cached functions that use a dropped Variable, so that its servers free it."""
+        if not self._has_dropped or not self._lock.acquire(blocking=False):
+            return
+        try:
+            self._has_dropped = False
+            self._recent = {k: x for k, x in self._recent.items() if not x[0].uses_dropped()}
+            for holder, (_, shared) in list(self._functions.items()):
+                if shared.uses_dropped():
+                    del self._functions[holder]
+        finally:
+            self._lock.release()
 
     def forget_recent(self) -> None:
         """Lets go of functions that only the cache keeps, and so of the Variables they use."""
@@ -200,6 +223,20 @@ class _SharingPickler(CodePickler):
         elif callable(obj) and not isinstance(obj, type | types.BuiltinFunctionType):
             return load_shared, (self._shipper.by_content(obj),)
         return reduced
+
+
+class _WeakBinding(weakref.ref[object]):
+    """Stands for an object that a function's name is bound to, and does not keep it alive."""
+
+
+def _held_weakly(value: object) -> object:
+    return _WeakBinding(value) if type(value).__weakrefoffset__ else value
+
+
+def _is_same(known: object, value: object) -> bool:
+    return known is value or (
+        type(known) is _WeakBinding and value is not None and known() is value
+    )
 
 
 def _bindings(fn: Any, seen: set[int]) -> Iterator[object]:

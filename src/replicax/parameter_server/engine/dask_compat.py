@@ -4,29 +4,37 @@ Before raising the upper bound on `distributed`, run `tests/parameter_server/tes
 """
 
 import asyncio
+import collections
 import contextlib
 import logging
 import pickle
 import threading
 import time
+import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import dask
 import distributed.utils
-from distributed import Client, Scheduler, Security, Worker
-from distributed.comm import Comm, connect
+from distributed import Client, KilledWorker, Scheduler, Security, Worker
+from distributed.comm import Comm, CommClosedError, connect
 from distributed.core import ConnectionPool
+from distributed.core import Server as DaskServer
 from distributed.protocol.serialize import Pickled
 from distributed.stealing import WorkStealing
 from tornado.ioloop import PeriodicCallback
 
+from replicax.cluster.address import address_to_bind, parse_address
+
 MAX_LOST_WORKERS = 20
 """A call that was running on this many workers when they died is taken to be the cause."""
 
+MAX_SILENT_WORKERS = 2
+"""The same for workers that fell silent, which is rarer, and takes a time-out each to notice."""
+
 _CONNECT_SECONDS = 2  # Dask's waits between attempts to connect grow to half of this.
 _SEND_INTERVAL = 0.0005  # Dask would hold messages for up to 10 ms. Ours are batches already.
-_RPC, _NOTICE = "replicax", "replicax-notice"
+_RPC, _NOTICE, _FELL_SILENT = "replicax", "replicax-notice", "replicax-silent"
 
 _SETTINGS = {
     "distributed.scheduler.allowed-failures": MAX_LOST_WORKERS - 1,
@@ -55,7 +63,33 @@ if not dask.config.get("logging", None) and not dask.config.get("distributed.log
         logging.getLogger(_name).setLevel(logging.CRITICAL + 1)
 
 
-class DaskScheduler(Scheduler):
+class _TaskPort(DaskServer):
+    """Listens at a task's address, which need not belong to an interface of this machine."""
+
+    async def listen(
+        self, port_or_addr: Any = None, allow_offload: bool = False, **kwargs: Any
+    ) -> None:
+        scheme, _, location = port_or_addr.partition("://")
+        address = parse_address(location)
+        own = await asyncio.to_thread(address_to_bind, address)
+        # Dask gives others the default host in place of a wildcard.
+        kwargs["default_host"] = address.host
+        await super().listen(f"{scheme}://{own}", allow_offload=False, **kwargs)
+        listener = self.listeners[-1]
+        shake_hands = listener.on_connection
+
+        async def turn_strangers_away(comm: Comm, *args: Any, **kwargs: Any) -> None:
+            """Dask takes a health probe's first bytes for a length, and logs a traceback."""
+            try:
+                await shake_hands(comm, *args, **kwargs)
+            except Exception as error:
+                comm.abort()
+                raise CommClosedError("The peer is not a task of this cluster.") from error
+
+        listener.on_connection = turn_strangers_away  # type: ignore[method-assign]
+
+
+class DaskScheduler(_TaskPort, Scheduler):
     """A scheduler on one port that answers our RPCs, and notices lost workers quickly."""
 
     def __init__(self, handler: RpcHandler, **options: Any) -> None:
@@ -64,6 +98,9 @@ class DaskScheduler(Scheduler):
         self.handlers[_RPC] = handler
         self.handlers["register-worker"] = self._replace_worker
         self._last_check = time.monotonic()
+        self.fell_silent: collections.deque[str] = collections.deque(maxlen=256)  # Workers' ids.
+        # When each call's workers were given up.
+        self._silences = weakref.WeakKeyDictionary[Any, list[float]]()
         self.periodic_callbacks["worker-ttl"] = PeriodicCallback(self._drop_silent_workers, 500)
 
     def start_http_server(self, *args: Any, **kwargs: Any) -> None:
@@ -86,6 +123,22 @@ class DaskScheduler(Scheduler):
             await self.remove_worker(old, close=False, stimulus_id=message["stimulus_id"])
         await self.add_worker(comm, **message)
 
+    async def restart_workers(self, workers: Any = None, **options: Any) -> Any:
+        """Dask calls this for workers whose heartbeats have stopped, and removes them."""
+        for worker in [
+            self.workers[address] for address in workers or () if address in self.workers
+        ]:
+            worker.extra[_FELL_SILENT] = True
+            self.fell_silent.append(worker.server_id)
+            for call in worker.processing:
+                earlier = self._silences.setdefault(call, [])
+                # A worker that was silent before it got the call says nothing about the call.
+                if not earlier or worker.last_seen > earlier[-1] - (self.worker_ttl or 0) / 2:
+                    earlier.append(time.time())
+                if len(earlier) >= MAX_SILENT_WORKERS:
+                    call.suspicious = MAX_LOST_WORKERS
+        return await super().restart_workers(workers, **options)
+
     async def _drop_silent_workers(self) -> None:
         # If this process has stalled, it first reads the heartbeats that came meanwhile.
         previous, self._last_check = self._last_check, time.monotonic()
@@ -93,7 +146,7 @@ class DaskScheduler(Scheduler):
             await self.check_worker_ttl()
 
 
-class DaskWorker(Worker):
+class DaskWorker(_TaskPort, Worker):
     """A worker on one port that answers our RPCs, waits for its scheduler and always closes."""
 
     def __init__(
@@ -117,7 +170,7 @@ class DaskWorker(Worker):
         """Opens no second port."""
 
     async def listen(self, *args: Any, **kwargs: Any) -> None:
-        await super().listen(*args, **kwargs | {"allow_offload": False})
+        await super().listen(*args, **kwargs)
         self._on_listening(self.address)
         # Dask's own attempts to connect come up to half a minute apart.
         while True:
@@ -160,6 +213,11 @@ class RpcConnections(ConnectionPool):
         for comm in [comm for comms in self.occupied.values() for comm in comms]:
             comm.abort()
         await self.close()
+
+
+def fell_silent(error: KilledWorker) -> bool:
+    """Whether the call's last worker stopped answering, and was not seen to die."""
+    return _FELL_SILENT in error.last_worker.extra
 
 
 def new_client(url: str, security: Security) -> Client:

@@ -12,10 +12,14 @@ from typing import cast
 from distributed import Client, KilledWorker
 
 from replicax.parameter_server.call_queue import Call, CallQueue, PendingBatch
-from replicax.parameter_server.engine.dask_compat import MAX_LOST_WORKERS
+from replicax.parameter_server.engine.dask_compat import (
+    MAX_LOST_WORKERS,
+    MAX_SILENT_WORKERS,
+    fell_silent,
+)
 from replicax.parameter_server.engine.epoch import Epoch
 from replicax.parameter_server.engine.loop import first_of
-from replicax.parameter_server.engine.membership import Membership
+from replicax.parameter_server.engine.membership import GIL_ADVICE, Membership
 from replicax.parameter_server.engine.rpc import RpcClient
 from replicax.parameter_server.engine.worker_node import RUNS_CALLS, run_batch
 from replicax.parameter_server.errors import TaskLostError
@@ -55,6 +59,7 @@ class Dispatcher:
         self._used_keys: collections.deque[int] = collections.deque()
         self._seconds: dict[Hashable, float] = {}
         self._in_flight: dict[asyncio.Task[None], TaskId | None] = {}
+        self._silences = collections.Counter[object]()  # By the place in an epoch.
         self._publishing = asyncio.Lock()
 
     async def run(self) -> None:
@@ -152,6 +157,8 @@ class Dispatcher:
         try:
             result = await first_of(asyncio.shield(gathering), self._until_lost(batch.worker))
         except KilledWorker as error:
+            if fell_silent(error):
+                raise _silenced(error.last_worker.name) from None
             raise TaskLostError(
                 f"{MAX_LOST_WORKERS} workers died while they ran this call, the last of them "
                 f"{error.last_worker.name}. Look there for a crash or a lack of memory."
@@ -159,6 +166,10 @@ class Dispatcher:
         finally:
             future.release()
         if result is None:
+            if member and member.identity in self._membership.fell_silent:
+                self._silences[batch.position] += 1
+                if self._silences[batch.position] >= MAX_SILENT_WORKERS:
+                    raise _silenced(batch.worker)
             return BatchResult([], [])
         self._used_keys.append(key)
         return pickle.loads(result)
@@ -186,3 +197,10 @@ class Dispatcher:
         while not worker or membership.members.get(str(worker)) == member:
             membership.require_a_worker(start)
             await membership.changed.wait()
+
+
+def _silenced(last_worker: object) -> TaskLostError:
+    return TaskLostError(
+        f"{MAX_SILENT_WORKERS} workers stopped answering while they ran this call, the last of "
+        f"them {last_worker}. {GIL_ADVICE}"
+    )

@@ -7,6 +7,12 @@ from replicax.parameter_server.errors import TaskLostError
 from replicax.parameter_server.protocol import ConnectedTask
 from replicax.parameter_server.roster import TaskId, TaskRoster, names
 
+GIL_ADVICE = (
+    "A call that holds Python's GIL for long, as one large `json.loads`, sort or regular "
+    "expression does, stops its worker's heartbeat. Split that work up, or give the strategy a "
+    "`timeout` of twice its length."
+)
+
 
 class Membership:
     """The session keeps it up to date from the scheduler, and the dispatcher reads it."""
@@ -16,6 +22,8 @@ class Membership:
         self.members: dict[str, ConnectedTask] = {}
         self.ever_seen: set[str] = set()
         self.workers_silent_for = 0.0
+        self.fell_silent: tuple[str, ...] = ()
+        self.last_fell_silent = False  # Whether the last worker that was lost may be alive.
         self.needed_since: float | None = None
         self.changed = ChangeEvent()
         """Wakes its waiters on news from the scheduler, twice a second, and on new work."""
@@ -35,4 +43,6 @@ class Membership:
                 f"No worker is alive: nothing has been heard from {names(self.roster.workers)} "
                 f"for {self.patience:.0f} s. Start them (`replicax server`) and schedule the "
                 "calls again, or give the strategy a longer `timeout`."
+                + f" {GIL_ADVICE}"
+                * self.last_fell_silent
             )

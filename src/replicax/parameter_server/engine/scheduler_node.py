@@ -77,10 +77,11 @@ class SessionRegistryPlugin(SchedulerPlugin, SchedulerApi):
         states = self._node.workers.values()
         heard = [state.last_seen for state in states if state.resources]
         self._heard_a_worker = max([self._heard_a_worker, *heard])
-        members = None
-        if known_version != self._version:
-            members = {str(x.name): ConnectedTask(x.address, x.server_id) for x in states}
-        return MembershipUpdate(self._version, members, time.time() - self._heard_a_worker)
+        silence = time.time() - self._heard_a_worker
+        if known_version == self._version:
+            return MembershipUpdate(self._version, None, silence)
+        members = {str(x.name): ConnectedTask(x.address, x.server_id) for x in states}
+        return MembershipUpdate(self._version, members, silence, tuple(self._node.fell_silent))
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
         self._node.send_promptly_to(worker)

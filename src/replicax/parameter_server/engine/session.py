@@ -177,6 +177,7 @@ class Session:
                 raise self.roster.lost(self.roster.scheduler, "is lost")
             version, self.membership.workers_silent_for = news.version, news.workers_silent_for
             if news.members is not None:
+                self.membership.fell_silent = news.fell_silent
                 self._update_members(news.members)
             self.membership.changed.notify()
 
@@ -193,6 +194,11 @@ class Session:
                 raise self.roster.lost(task, "is lost")
         for name in sorted(gone):
             logger.warning("The task %s is lost. Its calls run again on the others.", name)
+        if gone:
+            identities = {self.membership.members[name].identity for name in gone}
+            self.membership.last_fell_silent = not identities.isdisjoint(
+                self.membership.fell_silent
+            )
         self.membership.members = members
         self.membership.ever_seen.update(members)
         # Workers that this strategy's cluster description leaves out get none of its calls.
@@ -205,6 +211,7 @@ class Session:
         told, told_at = FinishedCalls(), time.monotonic()
         while True:
             await asyncio.sleep(0.5)
+            self.shipper.forget_dropped()
             finished = self.calls.ledger.finished()
             released = [self.shipper.released.popleft() for _ in range(len(self.shipper.released))]
             if released or finished != told:
