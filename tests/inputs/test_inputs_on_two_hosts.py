@@ -50,7 +50,18 @@ def outcomes():
                 warnings.simplefilter("error")
                 whole(strategy.distribute_dataset([np.full(4, host)]))
 
+        def drifting(even_batches):
+            batches = np.zeros((5, 4, 20_000), np.float32)
+            batches[3, 2] = host
+            options = rx.InputOptions(even_batches=even_batches)
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                steps = len(list(strategy.distribute_dataset(batches, options)))
+            return steps, [str(each.message)[:32] for each in caught]
+
         cases = {
+            "drifting": lambda: drifting(False),
+            "drifting, promised even": lambda: drifting(True),
             "no batches": no_batches,
             "left early": left_early,
             "several steps": several_steps,
@@ -78,6 +89,8 @@ def outcomes():
         ("no batches", (2, [([1, 2, 1, 2], [[1.0]] * 4), ([1, 2], [[1.0]] * 2)])),
         ("left early", ([[[0, 1, 100, 101]]] * 3, [])),
         ("several steps", [8, 8, 6, 4, 2]),
+        ("drifting", (5, ["The hosts' global batches differ"])),
+        ("drifting, promised even", (5, ["The hosts' global batches differ"])),
         ("promised", [[0, 0, 1, 1]]),
         ("other lengths", [[0, 0, 1, 1, 1, 1]]),
     ],

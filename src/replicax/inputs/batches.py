@@ -12,6 +12,8 @@ from replicax.inputs import containers, leaves
 # The shape and dtype of each leaf of a batch.
 LeafTypes: TypeAlias = tuple[leaves.LeafType, ...]
 
+_SAMPLE_BYTES = 256 << 10
+
 
 class HostBatch:
     """One item of a source, checked and copied.
@@ -130,6 +132,21 @@ class HostBatch:
         total = 0
         for leaf, (_, dtype) in zip(self.leaves, self.types):
             total = leaves.checksum(leaf, dtype, total)
+        return total
+
+    def sampled_checksum(self) -> int:
+        """Like `checksum`, but cheap enough for every step.
+
+        It reads a sample of each row of a large array, and nothing from an accelerator.
+        """
+        total = 0
+        for leaf, (_, dtype) in zip(self.leaves, self.types):
+            if isinstance(leaf, np.ndarray) and leaf.ndim and leaf.nbytes > _SAMPLE_BYTES:
+                rows = leaf.reshape(len(leaf), -1)
+                stride = min(leaf.nbytes // _SAMPLE_BYTES * 4, rows.shape[1])
+                leaf = rows[:, self.number % stride :: stride]
+            if not isinstance(leaf, jax.Array):
+                total = leaves.checksum(leaf, dtype, total)
         return total
 
 

@@ -6,6 +6,7 @@ so it can stop at any time. The guess is checked when the user asks for the step
 the batches are padded and put on the devices again.
 """
 
+import collections
 import json
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -24,6 +25,9 @@ from replicax.inputs.sources import SourceReader
 
 # A name is part of a batch's types, so there may be ever new ones.
 _MOST_LAYOUTS = 1024
+_MOST_UNCHECKED = 1024
+_SECONDS_FOR_CHECK = 2.0
+_WHOLE_CHECKSUM_EVERY = 61
 
 
 class InputStep:
@@ -79,10 +83,7 @@ class BatchDistributor:
             if step.layout and should_place() and self._options.fetch_to_device:
                 step.value = step.layout.place(step.batches)
             if self._asks_hosts:
-                message = [
-                    self._describe(step),
-                    None if self._has_posted else self._first_message(step),
-                ]
+                message = [self._describe(step), self._detail(step)]
                 step.ticket, self._has_posted = self._hosts.post(self._topic, message), True
         except BaseException as error:
             step.error, step.layout = error, None
@@ -116,18 +117,46 @@ class BatchDistributor:
         types = [batch and descriptions.describe_types(batch.types) for batch in step.batches]
         return json.dumps(types)
 
-    def _first_message(self, step: InputStep) -> object:
-        """What is sent to the other hosts only once, with the first step."""
+    def _detail(self, step: InputStep) -> object:
+        """What the other hosts are told of a step besides its types."""
         raise NotImplementedError
 
     def _agree(
-        self, step: InputStep, types: Sequence[str], firsts: Sequence[Any]
+        self, step: InputStep, types: Sequence[str], details: Sequence[Any]
     ) -> StepLayout | None:
         raise NotImplementedError
 
 
 class GlobalBatchDistributor(BatchDistributor):
     """Every host reads the same global batches, and keeps its replicas' rows."""
+
+    def __init__(
+        self,
+        replicas: ReplicaMesh,
+        readers: Sequence[SourceReader],
+        options: InputOptions,
+        topic: str,
+    ) -> None:
+        super().__init__(replicas, readers, options, topic)
+        self._asks_hosts = replicas.hosts.count > 1  # `even_batches` only spares them the wait.
+        self._unchecked: collections.deque[Ticket] = collections.deque(maxlen=_MOST_UNCHECKED)
+        self._has_warned = False
+
+    def agree_with_hosts(self, step: InputStep) -> None:
+        if not self._options.even_batches:
+            return super().agree_with_hosts(step)
+        assert step.ticket is not None
+        is_first, unchecked = step.ticket.number == 0, self._unchecked
+        unchecked.append(step.ticket)
+        step.ticket = None
+        # The wait is short and rare, since one host alone may read such a dataset.
+        seconds = _SECONDS_FOR_CHECK if is_first or step.is_last else 0
+        try:
+            while unchecked and (answers := self._hosts.poll(unchecked[0], seconds)):
+                unchecked.popleft()
+                self._agree(step, *zip(*answers))
+        except ValueError as error:
+            step.error, step.layout, step.value = error, None, None
 
     def _read(self, step: InputStep) -> None:
         batch = self._readers[0].read()
@@ -140,11 +169,14 @@ class GlobalBatchDistributor(BatchDistributor):
             layout = SplitLayout(self._replicas, batch.tree, batch.types)
             step.layout = self._remember(batch.types, layout)
 
-    def _first_message(self, step: InputStep) -> object:
-        return step.batches[0] and step.batches[0].checksum()
+    def _detail(self, step: InputStep) -> object:
+        if (batch := step.batches[0]) is None:
+            return None
+        is_due = not self._has_posted or batch.number % _WHOLE_CHECKSUM_EVERY == 0
+        return batch.checksum() if is_due else batch.sampled_checksum()
 
     def _agree(
-        self, step: InputStep, types: Sequence[str], firsts: Sequence[Any]
+        self, step: InputStep, types: Sequence[str], details: Sequence[Any]
     ) -> StepLayout | None:
         fix = "To read different data on each host, use `distribute_datasets_from_function`."
         for host, theirs in enumerate(types):
@@ -153,7 +185,8 @@ class GlobalBatchDistributor(BatchDistributor):
                     "`distribute_dataset` needs the same global batches on every host, but host 0 "
                     f"has {_in_words(types[0])} where host {host} has {_in_words(theirs)}. {fix}"
                 )
-        if len(set(firsts)) > 1:
+        if len(set(details)) > 1 and not self._has_warned:
+            self._has_warned = True
             warn(
                 "The hosts' global batches differ, though each host takes only its own rows of "
                 "them. Unless that is random augmentation, some rows will repeat and others go "
@@ -205,13 +238,15 @@ class ReplicaBatchDistributor(BatchDistributor):
             key, WholeLayout(self._replicas, self._tree, types)
         )
 
-    def _first_message(self, step: InputStep) -> object:
-        return step.layout and [descriptions.describe_tree(step.layout.tree)]
+    def _detail(self, step: InputStep) -> object:
+        if self._has_posted or not step.layout:
+            return None
+        return [descriptions.describe_tree(step.layout.tree)]
 
     def _agree(
-        self, step: InputStep, types: Sequence[str], firsts: Sequence[Any]
+        self, step: InputStep, types: Sequence[str], details: Sequence[Any]
     ) -> StepLayout | None:
-        if trees := {host: first[0] for host, first in enumerate(firsts) if first}:
+        if trees := {host: detail[0] for host, detail in enumerate(details) if detail}:
             self._adopt_structure(trees)
         if (layout := self._layouts.get(types)) is None:
             by_replica: list[LeafTypes | None] = [None] * self._replicas.size
