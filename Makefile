@@ -7,7 +7,7 @@ PYTEST_ARGS ?= -n 2
 
 export TPU_SKIP_MDS_QUERY := 1
 
-.PHONY: demo test test-quick lint docs notebooks wheel bench clean
+.PHONY: demo test test-quick test-cluster smoke gpu-wheels gpu-check lint docs notebooks wheel bench clean
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/replicax demo $(ARGS)
@@ -17,6 +17,35 @@ test: $(DEV)/installed
 
 test-quick: $(DEV)/installed
 	$(DEV)/bin/python -m pytest -q -m "not slow" $(PYTEST_ARGS)
+
+# Real mpirun, Slurm and network namespaces. It needs root, and lists what it skipped and why.
+test-cluster: $(DEV)/installed
+	$(DEV)/bin/python -m pytest -q -rs tests/real_clusters
+
+# A few tests in an environment of their own, for another Python or another JAX.
+JAX_VERSION ?= 0.12.1
+SMOKE := .venv/smoke-$(VERSION)-$(JAX_VERSION)
+smoke:
+	$(PYTHON) -m venv $(SMOKE)
+	$(SMOKE)/bin/python -m pip install --quiet -c constraints.txt uv
+	grep -v -E '^(jax|jaxlib)=' constraints.txt > $(SMOKE)/constraints.txt
+	$(SMOKE)/bin/uv pip install --quiet --python $(SMOKE)/bin/python -c $(SMOKE)/constraints.txt \
+		-e ".[ps]" jax==$(JAX_VERSION) jaxlib==$(JAX_VERSION) pytest pytest-timeout pytest-xdist hypothesis
+	$(SMOKE)/bin/python -m pytest -q tests/core/test_jax_compat.py tests/accelerator \
+		tests/multihost/test_self_test.py
+
+# For a GPU machine that has JAX and no network. Run gpu-wheels where there is one, with the same
+# version of Python, and take .wheels/ along. gpu-check needs it only if a package is missing.
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --only-binary :all: --dest .wheels -c constraints.txt \
+		optax orbax-checkpoint "etils[epath]" cloudpickle distributed pytest
+	rm -f .wheels/jax-* .wheels/jaxlib-* .wheels/numpy-* .wheels/scipy-* .wheels/ml_dtypes-*
+
+gpu-check:
+	if [ -d .wheels ] && [ ! -d .venv/gpu ]; then \
+		$(PYTHON) -m pip install --quiet --no-index --no-deps --target .venv/gpu .wheels/*.whl; fi
+	PYTHONPATH="$(CURDIR)/src:$(CURDIR)/.venv/gpu$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 lint: $(DEV)/installed
 	$(DEV)/bin/ruff check .

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import json
 import multiprocessing.connection
 import os
@@ -14,6 +15,7 @@ import textwrap
 import traceback
 import unittest.mock
 
+import jax
 import pytest
 from cluster_tools import wait_until
 
@@ -95,6 +97,22 @@ class Job:
                 connection.send_bytes(b"")
             self._ended.result()
             self._stop()
+
+
+class Interleaved:
+    """A `Job` of 2 hosts with 2 devices each, in which the first holds the replicas 0 and 3."""
+
+    def __init__(self, job):
+        self._job, self.workers, self.replicas = job, job.workers, job.replicas
+
+    def __call__(self, fn):
+        return self._job(lambda _: fn(_interleaved_strategy()))
+
+
+@functools.cache
+def _interleaved_strategy():
+    a, b, c, d = jax.devices()
+    return rx.MultiWorkerMirroredStrategy(mesh=jax.sharding.Mesh([a, c, d, b], "replica"))
 
 
 # Imports JAX once, which is most of a short task's time, and forks a process for each request. A

@@ -28,6 +28,7 @@ CONTENDERS = {
     "tensorflow": Contender("TensorFlow MirroredStrategy", "with_tensorflow"),
     "tensorflow_xla": Contender("TensorFlow MirroredStrategy, XLA", "with_tensorflow"),
     "ddp": Contender("PyTorch DDP", "with_torch", (2,)),
+    "one_device": Contender("PyTorch, one device", "with_torch", ()),  # Only for `gpu_check`.
     "no_communication": Contender("limit: no communication", "with_jax", is_limit=True),
 }
 

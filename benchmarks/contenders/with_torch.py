@@ -67,15 +67,9 @@ def _join(job):
     dist.init_process_group(backend, store=store, rank=job.index, world_size=job.processes)
 
 
-def ddp(workload, job):
-    torch.set_num_threads(max(1, os.cpu_count() // job.processes))
-    _join(job)
-    device = "cpu" if job.platform == "cpu" else "cuda"
-    model = nn.parallel.DistributedDataParallel(
-        Model(workload).to(device), gradient_as_bucket_view=True, static_graph=True
-    )
+def _training_step(model, workload, job):
     optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, eps=ADAM_EPSILON, fused=True)
-    batch = torch.tensor(job.own_rows(workload.batch()), device=device)
+    batch = torch.tensor(job.own_rows(workload.batch()), device=next(model.parameters()).device)
 
     def step():
         optimizer.zero_grad(set_to_none=True)
@@ -84,8 +78,27 @@ def ddp(workload, job):
         optimizer.step()
         return loss.detach()
 
+    return step
+
+
+def ddp(workload, job):
+    torch.set_num_threads(max(1, os.cpu_count() // job.processes))
+    _join(job)
+    device = "cpu" if job.platform == "cpu" else "cuda"
+    model = nn.parallel.DistributedDataParallel(
+        Model(workload).to(device), gradient_as_bucket_view=True, static_graph=True
+    )
+
     def finish(loss):
         dist.all_reduce(loss)
         return float(loss) / job.processes
 
-    return Trainer(step, finish, f"PyTorch {torch.__version__}")
+    return Trainer(_training_step(model, workload, job), finish, f"PyTorch {torch.__version__}")
+
+
+def one_device(workload, job):
+    device = "cpu" if job.platform == "cpu" else "cuda"
+    if device == "cuda":
+        torch.set_float32_matmul_precision("high")  # TensorFloat-32, which JAX uses by default.
+    step = _training_step(Model(workload).to(device), workload, job)
+    return Trainer(step, float, f"PyTorch {torch.__version__}")

@@ -1,5 +1,5 @@
 import pytest
-from host_jobs import Job, Tasks, start_fork_server
+from host_jobs import Interleaved, Job, Tasks, start_fork_server
 
 
 @pytest.fixture(scope="session")
@@ -16,7 +16,13 @@ def three_hosts():
     job.close()
 
 
-@pytest.fixture(params=["two_hosts", "three_hosts"])
+@pytest.fixture(scope="session")
+def interleaved_hosts(two_hosts):
+    """The processes of `two_hosts`, with their devices mixed in the mesh as a pod's chips are."""
+    return Interleaved(two_hosts)
+
+
+@pytest.fixture(params=["two_hosts", "three_hosts", "interleaved_hosts"])
 def hosts(request):
     return request.getfixturevalue(request.param)
 

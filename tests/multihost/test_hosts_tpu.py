@@ -35,3 +35,55 @@ def test_replicas_follow_the_chips():
     assert np.abs(ring - np.roll(ring, 1, axis=0)).sum(axis=1).tolist() == [1] * 16
     assert [chip[-1] for chip in found["two cores"]] == [0, 1] * 8
     assert [chip[0] for chip in found["two slices"]] == [0] * 4 + [1] * 4
+
+
+# A pod of each generation, and two of several slices: the topology, and the number of slices.
+PODS = [
+    "v2:4x4",
+    "v3:4x4",
+    "v4:2x2x4",
+    "v5p:2x2x4",
+    "v5e:4x8",
+    "v6e:4x4",
+    "v5e:4x4 2",
+    "v4:2x2x2 3",
+]
+
+
+def start_on_each_pod():
+    """For each pod: its hosts, and the replicas of each, once a step has been traced for it."""
+    import jax
+    from jax.experimental import topologies
+
+    from replicax.explanation.pods import pod_devices
+    from replicax.tracing.arguments import Arguments
+
+    pod_devices("v5e:2x2")  # Loads libtpu so that it asks no metadata server.
+    found = {}
+    for pod in PODS:
+        name, _, slices = pod.partition(" ")
+        devices = topologies.get_topology_desc(name, "tpu", num_slices=int(slices or 1)).devices
+        strategy = rx.TPUStrategy(devices=devices)
+        with strategy.scope():  # Enough small arrays to be packed.
+            weights = rx.Variable([jax.ShapeDtypeStruct((3,), "float32")] * 10)
+
+        def step(weights=weights):
+            weights.assign(rx.get_replica_context().all_reduce("sum", weights.value))
+
+        text = strategy._program(step, Arguments((), None)).lower().as_text()
+        found[pod] = (
+            "all_reduce" in text,
+            sorted(device.id for device in strategy.mesh.devices) == sorted(d.id for d in devices),
+            [getattr(device, "slice_index", 0) for device in strategy.mesh.devices],
+            len({device.process_index for device in devices}),
+        )
+    return found
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs libtpu")
+def test_a_strategy_starts_on_a_pod_of_each_generation():
+    (found,) = rx.launch(start_on_each_pod, workers=1)
+    for pod, (has_collective, has_all_chips, slices, hosts) in found.items():
+        assert has_collective and has_all_chips and hosts > 1, pod
+        assert slices == sorted(slices), pod
+        assert len(set(slices)) == int(pod.partition(" ")[2] or 1), pod

@@ -20,10 +20,22 @@ _CUDA_13_DRIVER = 580
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--full",
+        action="store_true",
+        help="also check training, each collective and a checkpoint, and measure the bandwidth",
+    )
+    parser.add_argument(
+        "--checkpoint-dir",
+        metavar="DIRECTORY",
+        help="where --full saves a checkpoint and removes it again; all hosts must share it",
+    )
     parser.epilog = "On a cluster, start it on every host as you would start the training script."
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.checkpoint_dir and not args.full:
+        raise ValueError("Only the self-test uses --checkpoint-dir. Add --full.")
     python = platform.python_version()
     _show("versions", f"replicax {rx.__version__}, JAX {jax.__version__}, Python {python}")
     if settings := [f"{name}={os.environ[name]}" for name in _VARIABLES if name in os.environ]:
@@ -39,7 +51,11 @@ def run(args: argparse.Namespace) -> int:
     if jax.default_backend() == "cpu" and (unused := _unused_accelerators()):
         _show("note", unused)
     _show("all-reduce", _check_all_reduce(strategy))
-    return 0
+    if not args.full:
+        return 0
+    from replicax.cli.self_test import run_checks  # It imports Optax and Orbax.
+
+    return 0 if run_checks(strategy, args.checkpoint_dir, _show) else 1
 
 
 def _show(label: str, text: str) -> None:

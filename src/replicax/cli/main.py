@@ -9,7 +9,7 @@ from replicax import __version__
 
 COMMANDS = {
     "demo": "train a small model under any strategy",
-    "doctor": "show the devices and the cluster that were detected, and check one all-reduce",
+    "doctor": "show the devices and the cluster that were detected, and test them",
     "launch": "run a script as several processes on this machine",
     "server": "serve as the worker or ps task that TF_CONFIG names",
 }
