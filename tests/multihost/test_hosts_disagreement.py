@@ -37,6 +37,11 @@ def run_other_steps(strategy, host):
     strategy.run(evaluate if host else train)
 
 
+def jit_with_other_constants(strategy, host):
+    (x,) = strategy.distribute_dataset([np.ones(4)])
+    strategy.jit(lambda x: (x * (host + 2)).sum())(x)
+
+
 def run_other_lambdas(strategy, host):
     if host:
         strategy.run(lambda: 1.0)

@@ -95,3 +95,20 @@ def test_subclasses_of_variable_and_optimizer_live_on_the_servers(alone):
     alone.join()
     assert "parameter server" in repr(w)
     assert w.numpy().tolist() == [2.25, 4.5]
+
+
+def test_a_jit_step_runs_as_the_workers_one_replica(alone):
+    strategy = alone.strategy
+    with strategy.scope():
+        w = rx.Variable([1.0, 1.0], partitioner=rx.FixedShardsPartitioner(2))
+        optimizer = rx.Optimizer(optax.sgd(1.0), w)
+
+    @strategy.jit
+    def step(x):
+        loss, grads = jax.value_and_grad(lambda w: (x @ w).mean())(w.value)
+        optimizer.apply_gradients(grads)
+        return loss
+
+    x = np.float32([[1, 2], [3, 6]])
+    assert [float(alone.schedule(step, args=(x,)).fetch()) for _ in range(2)] == [6, -14]
+    assert w.numpy().tolist() == [-3, -7]

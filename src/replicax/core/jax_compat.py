@@ -8,7 +8,8 @@ import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterator, Sequence
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -309,3 +310,35 @@ def unbound_axis(error: NameError, names: Sequence[str]) -> str | None:
     """Which of these axes a collective named outside any `shard_map`. Only the text tells."""
     words = str(error).partition("unbound axis name: ")[2]
     return next((name for name in names if words.startswith(f"{name}.") or words == name), None)
+
+
+def is_jit_disabled() -> bool:
+    return jax.config.jax_disable_jit  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def collectives_on_real_arrays(
+    sizes: Mapping[str, int], apply: Callable[..., Any]
+) -> Iterator[None]:
+    """Makes `apply(primitive, *operands, **params)` run each collective on these axes."""
+    from unittest import mock
+
+    from jax._src.lax import parallel
+
+    names = "psum pmax pmin all_gather reduce_scatter all_to_all ppermute axis_index"
+    real = parallel.core
+
+    def axis_env() -> Any:
+        # Only the collectives see the axes. If all of JAX did, `jax_debug_nans` would recurse.
+        with real.extend_axis_env_nd(list(sizes.items())):
+            return real.get_axis_env()
+
+    # `lax.psum` takes all that is no tracer for a constant, and multiplies it by the axis's size.
+    changes = {"Tracer": (jax.core.Tracer, jax.Array), "get_axis_env": axis_env}
+    core = types.SimpleNamespace(**vars(real) | changes)
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.object(parallel, "core", core))
+        for primitive in (getattr(parallel, f"{name}_p") for name in names.split()):
+            impl = functools.partial(apply, primitive)
+            patches.enter_context(mock.patch.object(primitive, "impl", impl))
+        yield

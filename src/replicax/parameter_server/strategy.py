@@ -164,6 +164,9 @@ class ParameterServerStrategy(Strategy, UpdateBackendFactory, Shippable):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _runs_eagerly(self) -> bool:
+        return False  # Only a compiled step reaches the servers in the right order.
+
     def _create_storage(self, request: StorageRequest) -> ServerStorage:
         return ServerStorage.create(self._access, request)
 

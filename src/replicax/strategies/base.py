@@ -1,6 +1,7 @@
 """`Strategy`: all that the strategies share."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
@@ -8,7 +9,7 @@ import jax
 from jax.sharding import PartitionSpec
 
 from replicax.collectives.group import Group
-from replicax.core import arrays
+from replicax.core import arrays, jax_compat
 from replicax.core.context import (
     ContextFields,
     StrategyInScope,
@@ -29,7 +30,7 @@ from replicax.strategies.extended import StrategyExtended
 from replicax.strategies.jit import JitOptions, JitStep, check_batch_spec
 from replicax.strategies.jit_loops import jit_step_of, run_jit_steps
 from replicax.strategies.replica_context import ReplicaContext, require_argument_list
-from replicax.strategies.steps import run_steps
+from replicax.strategies.steps import run_steps, stack_results
 from replicax.strategies.views import strategy_html
 from replicax.tracing.arguments import Arguments
 from replicax.tracing.cache import ProgramCache
@@ -191,7 +192,15 @@ class Strategy(VariableOwner):
         if current.merging:
             return self._run_in_merge_call(fn, args, kwargs)
         arguments = Arguments(args, kwargs)
+        if self._runs_eagerly():
+            from replicax.tracing.eager.step import EagerStep
+
+            return EagerStep(self._replicas, self._step_context).run(fn, arguments)
         return self._program(fn, arguments)(arguments.arrays)
+
+    def _runs_eagerly(self) -> bool:
+        """Whether a step's Python code is to run on real arrays, for debugging."""
+        return jax_compat.is_jit_disabled() and current.trace_state is None
 
     def run_steps(self, fn: Callable[[Any], Any], iterator: Iterator[Any], steps: int) -> Any:
         """Runs `fn(next(iterator))` several times, in a loop inside one compiled program.
@@ -218,6 +227,8 @@ class Strategy(VariableOwner):
             )
         if (step := jit_step_of(fn)) is not None:
             return run_jit_steps(step, fn, iterator, steps)
+        if self._runs_eagerly():
+            return stack_results([self.run(fn, (x,)) for x in itertools.islice(iterator, steps)])
         return run_steps(fn, iterator, steps, self._program, self._loops)
 
     @overload

@@ -29,6 +29,7 @@ class RunsGlobalSteps(Protocol):
     @property
     def _replicas(self) -> ReplicaMesh: ...
     def _require_cross_replica(self, caller: str) -> None: ...
+    def _runs_eagerly(self) -> bool: ...
     def _global_context(self) -> ContextFields: ...
     def _live_storages(self) -> list[VariableStorage]: ...
 
@@ -93,7 +94,7 @@ class JitStep:
 
     def call_frozen(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A call whose static arguments are marked already."""
-        if jax.config.jax_disable_jit and current.trace_state is None:  # type: ignore[attr-defined]
+        if self.strategy._runs_eagerly():
             arguments = self._arguments(args, kwargs)
             form, *outputs = self.step(self.fn, arguments).run_eagerly()
         else:

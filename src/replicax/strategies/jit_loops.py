@@ -40,7 +40,7 @@ def run_jit_steps(
         stacked = list(map(as_per_replica, group.stacked(), group.example.array_kinds))
         calls.append((args[:-1], kwargs, group.example.with_arrays(stacked)[0], Frozen(group.size)))
     # All are traced before any runs, so that a step that cannot be traced changes nothing.
-    if len(calls) > 1 and not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+    if len(calls) > 1 and not step.strategy._runs_eagerly():
         _require_same_results([_result_types(loop, call) for call in calls])
     parts = []
     for call, group in zip(calls, groups):

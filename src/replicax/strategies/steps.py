@@ -47,6 +47,18 @@ def run_steps(
     return first.results.build(list(map(as_per_replica, joined, first.result_kinds)))
 
 
+def stack_results(results: Sequence[Any]) -> Any:
+    """What `run_steps` gives, from the results of separate calls."""
+
+    def stack(*values: Any) -> Any:
+        kind = values[0]._spec if isinstance(values[0], PerReplica) else None
+        return as_per_replica(jnp.stack(list(map(_unwrap, values)), step_axis(kind)), kind)
+
+    if not results:
+        raise StopIteration
+    return jax.tree.map(stack, *results)
+
+
 def _run_group(
     loops: ProgramCache, fn: Callable[[Any], Any], step: Program, group: SameShapeSteps
 ) -> list[Any]:

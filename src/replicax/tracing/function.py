@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
 
+from replicax.core import jax_compat
 from replicax.core.context import current
 from replicax.core.mesh import default_replicas, outside_user_mesh
 from replicax.core.values import ReplicaSpec
@@ -72,7 +73,8 @@ class Function:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if current.trace_state is not None or current.replica is not None:
+        is_inside = current.trace_state is not None or current.replica is not None
+        if is_inside or jax_compat.is_jit_disabled():
             return self._fn(*args, **kwargs)
         for value in (*args, *kwargs.values()):
             if hasattr(type(value), "__next__"):

@@ -92,7 +92,7 @@ class GlobalStep:
             if isinstance(kind, ReplicaSpec):
                 values[i] = rows.join(values[i], kind, self._row_axis, self._shapes[i])
         mesh = jax.set_mesh(replicas.mesh) if jax_compat.is_eager() else contextlib.nullcontext()
-        with mesh, entered(**self._new_context()), self._explaining_named_axes():
+        with mesh, jax.disable_jit(), entered(**self._new_context()), self._explaining_named_axes():
             outputs = call_flat(self._fn, arguments, values)
         leaves, tree = jax.tree.flatten(outputs)
         described = [(*path, getattr(x, "shape", ())) for path, x in zip(outputs[0].paths, leaves)]
