@@ -10,6 +10,7 @@ validation:
 nav:
   - Start: index.md
   - Guides:
+      - Two views of a step: views.md
       - Concepts: concepts.md
       - Data: data.md
       - Flax and Equinox: models.md
@@ -17,6 +18,7 @@ nav:
       - Checkpoints: checkpoints.md
       - Many hosts: many-hosts.md
       - Parameter servers: parameter-servers.md
+      - Debugging: debugging.md
       - Performance: performance.md
       - Notebooks: notebooks.md
       - Fine-tuning GPT-2: gpt2.md

@@ -17,6 +17,7 @@ from pages import ROOT, python_blocks
 import replicax as rx
 
 documented = {"jax": jax, "optax": optax, "rx": rx, "__name__": "documented"}
+documented |= {"nnx": nnx, "nn": nn, "eqx": eqx}
 for block in python_blocks(ROOT / "docs" / "models.md"):
     if "BatchNorm):" in block:
         exec(block, documented)
