@@ -32,6 +32,7 @@ TRANSFORMATIONS = {
     "adafactor": optax.adafactor(0.1, min_dim_size_to_factor=3),
     "multi-steps": optax.MultiSteps(optax.chain(CLIP, optax.sgd(0.1, 0.9)), 2),
     "noise if finite": optax.apply_if_finite(optax.noisy_sgd(0.1, key=0), 2),
+    "sam": optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.05)),
     "schedule-free": optax.contrib.schedule_free_sgd(0.1),
 }
 
@@ -99,7 +100,7 @@ def assert_close(got, want):
         np.testing.assert_allclose(x, y, rtol=2e-5, atol=2e-6)
 
 
-@pytest.mark.parametrize("name", TRANSFORMATIONS)
+@pytest.mark.parametrize("name", sorted(TRANSFORMATIONS.keys() - {"sam"}))
 def test_sharded_training_equals_one_device(alone, name):
     transformation, thirds = TRANSFORMATIONS[name], rx.FixedShardsPartitioner(3)
     params, optimizer, dense, _ = make_model(alone.strategy, transformation, thirds)
@@ -110,13 +111,38 @@ def test_sharded_training_equals_one_device(alone, name):
 @pytest.mark.parametrize(
     ("name", "axis", "lazy"),
     [("clipped adamw", 0, True), ("clipped adamw", 1, True), ("lamb", 0, False)]
-    + [("multi-steps", 1, False)],
+    + [("multi-steps", 1, False), ("sam", 0, False)],
 )
 def test_sparse_gradients_change_only_their_rows_where_that_is_sound(alone, name, axis, lazy):
     transformation, cut = TRANSFORMATIONS[name], rx.fixed_size_partitioner(3, axis)
     params, optimizer, _, sparse = make_model(alone.strategy, transformation, cut)
     train(alone, sparse)
     assert_close((params, optimizer.state), on_one_device(transformation, lazy))
+
+
+def test_frozen_leaves_a_padding_row_lookahead_and_the_norm(alone):
+    padding = optax.stateless(lambda g, _: g | {"table": g["table"].at[0].set(0)})
+    decay = optax.chain(optax.add_decayed_weights(0.5), padding, CLIP, optax.adam(0.1))
+    lookahead = optax.lookahead(decay, 2, 0.5)
+    with alone.strategy.scope():
+        first = optax.LookaheadParams.init_synced(WEIGHTS)
+        params = rx.Variable(first, partitioner=rx.FixedShardsPartitioner(2))
+        optimizer = rx.Optimizer(lookahead, params, track_gradient_norm=True)
+
+    def step(ids):
+        rows = rx.IndexedSlices(jnp.ones((3, 4)), ids)
+        optimizer.apply_gradients({"table": rows, "w": None, "gain": 2.0})
+
+    batches = [(np.array(ids),) for ids in ([0, 5, 12], [7, 7, 1])]
+    train(alone, step, batches)
+    want = optax.LookaheadParams.init_synced(WEIGHTS | {"w": None})
+    state = lookahead.init(want)
+    for (ids,) in batches:
+        grads = {"table": jnp.zeros((13, 4)).at[ids].add(1), "w": None, "gain": jnp.float32(2)}
+        updates, state = jax.jit(lookahead.update)(grads, state, want)
+        want = optax.apply_updates(want, updates)
+    assert_close(params, [part | {"w": WEIGHTS["w"]} for part in want])
+    assert_close(optimizer.gradient_norm, optax.tree.norm(grads))
 
 
 def test_repeated_ids_add_up_however_many_there_are(alone):
@@ -209,8 +235,9 @@ def test_what_the_servers_cannot_train(strategy):
     outside = rx.Variable(1.0)
     with strategy.scope():
         w, rate = rx.Variable(1.0), rx.Variable(0.1)
-        with pytest.raises(TypeError, match="inject_hyperparams"):
-            rx.Optimizer(optax.sgd(lambda _: rate.value), w)
+        for setting in (rate, lambda _: rate.value):
+            with pytest.raises(TypeError, match="inject_hyperparams"):
+                rx.Optimizer(optax.sgd(setting), w)
         with pytest.raises(ValueError, match="not on the parameter servers"):
             rx.Optimizer(optax.sgd(0.1), [w, outside])
 

@@ -230,7 +230,7 @@ def test_warns_of_summing_twice(mistake):
         ({"a": np.ones(2)}, "structure"),
         ([np.ones(2), 1.0], "structure"),
         ({"a": np.ones(3), "b": 1.0}, r"\['a'\] has shape \(3,\)"),
-        ({"a": np.ones(2), "b": None}, r"\['b'\] is None"),
+        ({"a": None, "b": None}, "Every gradient is None"),
     ],
 )
 def test_bad_gradients_change_nothing(grads, message):

@@ -114,7 +114,8 @@ def test_bad_partitioners_and_misused_shards():
     with pytest.raises(ValueError, match="one shard count"):
         variable(strategy, TABLE, partitioner=lambda shape, dtype: [2])
     v = variable(strategy, TABLE, partitioner=rx.FixedShardsPartitioner(2))
-    with pytest.raises(TypeError, match="whole arrays"):
-        strategy.run(lambda: v.assign(v.local))
+    shorter = variable(strategy, TABLE[:-1], partitioner=rx.FixedShardsPartitioner(2))
+    with pytest.raises(ValueError, match="is a shard of an array of shape"):
+        strategy.run(lambda: shorter.assign(v.local))
     with pytest.raises(TypeError, match="rx.unshard"):
         strategy.run(lambda: rx.get_replica_context().all_reduce("sum", v.local))

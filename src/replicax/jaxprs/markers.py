@@ -21,8 +21,13 @@ class Note(enum.Enum):
     GRADIENT = enum.auto()  # Local gradients that are about to be summed.
     LENGTHS = enum.auto()  # The detail is what the trace took each replica's length to be.
     UNSHARDED = enum.auto()  # A result of `rx.unshard`.
+    SHARD = enum.auto()  # A shard that the step's own code gets. The detail is how it is split.
+    SHARD_TAKEN = enum.auto()  # A shard that the library takes back, with the same detail.
     BARRIER = enum.auto()  # An optimization barrier that all replicas must reach together.
 
+
+# A gradient goes the other way: it becomes the step's shard where the library took the value.
+_TRANSPOSED = {Note.SHARD: Note.SHARD_TAKEN, Note.SHARD_TAKEN: Note.SHARD}
 
 marker_p = jex.Primitive("replicax_marker")
 marker_p.multiple_results = True
@@ -47,7 +52,19 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, note: Note, detail: Hash
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
+    if params["note"] in _TRANSPOSED:
+        tangents = _mark_nonzero(tangents, **params)
     return marker_p.bind(*primals, **params), list(tangents)
+
+
+def _transpose(cotangents: Any, *_: Any, note: Note, detail: Hashable) -> Any:
+    if note not in _TRANSPOSED:
+        return cotangents
+    return _mark_nonzero(cotangents, _TRANSPOSED[note], detail)
+
+
+def _mark_nonzero(values: Sequence[Any], note: Note, detail: Hashable) -> list[Any]:
+    return [x if isinstance(x, ad.Zero) else mark([x], note, detail)[0] for x in values]
 
 
 def _batch(_: Any, values: Any, dims: Any, *, note: Note, detail: Hashable) -> tuple[Any, Any]:
@@ -56,6 +73,8 @@ def _batch(_: Any, values: Any, dims: Any, *, note: Note, detail: Hashable) -> t
             f"{detail} is written under `jax.vmap`, which would make many writes at once. Return "
             "the values from `vmap` and write after it; draw a key before it and split that."
         )
+    if note in _TRANSPOSED and dims[0]:  # The detail counts axes from the end.
+        values, dims = [jax.numpy.moveaxis(values[0], dims[0], 0)], [0]
     return mark(values, note, detail), dims
 
 
@@ -63,5 +82,5 @@ marker_p.def_impl(_identity)
 marker_p.def_abstract_eval(_identity)
 mlir.register_lowering(marker_p, _lower)
 ad.primitive_jvps[marker_p] = _jvp
-ad.primitive_transposes[marker_p] = lambda cotangents, *_, **__: cotangents
+ad.primitive_transposes[marker_p] = _transpose
 batching.fancy_primitive_batchers[marker_p] = _batch

@@ -1,16 +1,17 @@
 """The update back end on parameter servers: workers push gradients, and servers apply them."""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from replicax.core import arrays
 from replicax.core.key_bits import bits_type, from_bits, to_bits
 from replicax.core.pickling import pickle_code
+from replicax.jaxprs.markers import Note, mark
 from replicax.parameter_server.shipping import OnServers
 from replicax.parameter_server.storage.changes import Write
 from replicax.parameter_server.storage.layout import ShardLayout, StoredArray
@@ -19,8 +20,9 @@ from replicax.parameter_server.storage.update import InstalledRule, Slot, Update
 from replicax.parameter_server.variables.gradients import GradientSplitter, servers_of
 from replicax.parameter_server.variables.server_access import ServerAccess
 from replicax.parameter_server.variables.server_storage import ServerStorage
-from replicax.training.optimizer import sparse
-from replicax.training.optimizer.backend import UpdateBackend, UpdateRequest, UpdateRule
+from replicax.training.optimizer.backend import UpdateBackend, UpdateRequest
+from replicax.training.optimizer.lazy import LazyUpdate
+from replicax.training.optimizer.rule import UpdateRule
 from replicax.variables.embedding import IndexedSlices
 from replicax.variables.owner import current_owner
 from replicax.variables.variable import Variable
@@ -35,9 +37,10 @@ class ServerUpdateBackend(UpdateBackend, OnServers):
         self._scale = request.loss_scale
         trained = self._parameters.select([_slots(v) for v in self._parameters.variables])
         self.state = _new_state(access, request, [slot.leaf for slot in trained])
-        self._own = [v for v in (self.state, self._scale) if v is not None]
+        self._own = [self.state, *request.bookkeeping]
         own = [slot for variable in self._own for slot in _slots(variable)]
-        owners = [*range(len(trained)), *request.form.owners, *[None] * len(own)]
+        self._owners = [*range(len(trained)), *request.form.owners]
+        owners = self._owners + [None] * len(own)
         self._slots = [slot._replace(parameter=p) for slot, p in zip(trained + own, owners)]
         self._owner = owner = _storage(self.state).remote.owner
         holders, servers = servers_of([slot.leaf for slot in self._slots]), access.channel.servers
@@ -51,42 +54,35 @@ class ServerUpdateBackend(UpdateBackend, OnServers):
         leaves, tree = jax.tree.flatten(extra_args)
         traced = {i: x for i, x in enumerate(leaves) if isinstance(x, (jax.Array, np.ndarray))}
         static = {i: x for i, x in enumerate(leaves) if i not in traced}
-        function = functools.partial(_next_values, tree, static, [x.dtype for x in traced.values()])
+        layouts = self._parameters.layouts() + [y for v in self._own for y in v._storage.layouts]
+        held = [jax.ShapeDtypeStruct(layout.shape, layout.dtype) for layout in layouts]
+        types = [None if g is None else x for g, x in zip(local, held)]
+        dtypes = [x.dtype for x in traced.values()]
+        function = _NextValues(tree, static, dtypes, types, held, self._owners)
         extras = [to_bits(x) for x in traced.values()]
+        tables = {i: g for i, g in enumerate(local) if isinstance(g, IndexedSlices)}
+        # The servers trace the arrays among the extra arguments, and both sides must judge alike.
+        update = function.bound(self._rule, mark(extras, Note.TRACED))
+        if tables:
+            function.lazy = sorted(LazyUpdate(update, types, held, self._owners, tables).tables)
+        else:  # A faulty update raises here, and not on a server.
+            jax.eval_shape(update, *types, *held)
         extras += [] if self._scale is None else [self._scale.value["scale"]]
         signature = UpdateSignature(
             _pickled(function, "An extra argument of `apply_gradients`"),
             num_gradients=len(local),
             extras=tuple(map(bits_type, extras)),
         )
-        tables = {i: g for i, g in enumerate(local) if isinstance(g, IndexedSlices)}
-        update = functools.partial(self._rule, extra_args)
-        lazy = tables if self._changes_only_rows(update, tables) else ()
+        sent = {i: g.values if i in tables else g for i, g in enumerate(local) if g is not None}
         labels = {i: self._parameters.label(i) for i in tables}
-        splitter = GradientSplitter(self._owner, self._slots, signature, labels, lazy)
-        operands = [g.values if i in tables else g for i, g in enumerate(local)]
-        operands += [g.indices for g in tables.values()] + extras
+        splitter = GradientSplitter(
+            self._owner, self._slots, signature, list(sent), labels, function.lazy
+        )
+        operands = [*sent.values(), *(g.indices for g in tables.values()), *extras]
         changed = list(map(_storage, [*self._parameters.variables, *self._own]))
         self._access.channel.write(splitter, operands, {each.remote.owner for each in changed})
         for storage in changed:
             storage.refresh()
-
-    def _changes_only_rows(self, update: Callable[..., Any], tables: Collection[int]) -> bool:
-        """Whether tables can be updated lazily. A faulty update raises here, not on a server."""
-        state = [x for v in self._own for x in v._storage.layouts]
-        whole = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self._parameters.layouts() + state]
-        count = len(self._parameters.places)
-        jax.eval_shape(update, *whole[:count], *whole)
-        if not tables or sparse.accumulates(self._rule.state_structure.treedef):
-            return False
-        held = [slot.parameter in tables for slot in self._slots]
-        # The servers pad the rows, so the update has to hold for another length than the table's.
-        rows = [
-            x.update(shape=arrays.with_length(x.shape, 0, x.shape[0] + 1)) if is_table else x
-            for x, is_table in zip(whole, held)
-        ]
-        flags = [False] * count + held
-        return sparse.works_on_rows(update, whole[:count] + whole, rows[:count] + rows, flags)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "shared"}
@@ -135,20 +131,39 @@ def _first_state(rule: UpdateRule, _: object, slots: list[Any], extras: object) 
     return list(map(to_bits, rule.initial_state(slots[: len(rule.parameters.places)])))
 
 
-def _next_values(
-    tree: jax.tree_util.PyTreeDef,
-    static: dict[int, Any],
-    dtypes: Sequence[Any],
-    rule: UpdateRule,
-    gradients: list[Any],
-    slots: list[Any],
-    extras: list[Any],
-) -> list[Any]:
-    traced = map(from_bits, extras, dtypes)
-    leaves = [static[i] if i in static else next(traced) for i in range(tree.num_leaves)]
-    if len(extras) > len(dtypes):
-        # Another worker may have changed the loss scale since this one read it.
-        gradients = [(g * (slots[-1] / extras[-1])).astype(g.dtype) for g in gradients]
-    for i, x in enumerate(rule.state_types, start=len(gradients)):
-        slots[i] = from_bits(slots[i], x.dtype)
-    return list(map(to_bits, rule(tree.unflatten(leaves), *gradients, *slots)))
+@dataclasses.dataclass
+class _NextValues:
+    """What the servers run for one `apply_gradients`. The fields are as `LazyUpdate` has them."""
+
+    extras_tree: jax.tree_util.PyTreeDef
+    static_extras: dict[int, Any]
+    extra_dtypes: Sequence[Any]
+    gradient_types: Sequence[jax.ShapeDtypeStruct | None]
+    held_types: Sequence[jax.ShapeDtypeStruct]
+    owners: Sequence[int | None]
+    lazy: Sequence[int] = ()
+
+    def bound(self, rule: UpdateRule, extras: Sequence[Any]) -> Callable[..., list[Any]]:
+        """The rule with its extra arguments, whose arrays come as bits."""
+        traced, static = map(from_bits, extras, self.extra_dtypes), self.static_extras
+        count = self.extras_tree.num_leaves
+        leaves = [static[i] if i in static else next(traced) for i in range(count)]
+        return functools.partial(rule, self.extras_tree.unflatten(leaves))
+
+    def __call__(
+        self, rule: UpdateRule, gradients: list[Any], slots: list[Any], extras: list[Any]
+    ) -> list[Any]:
+        if len(extras) > len(self.extra_dtypes):
+            # Another worker may have changed the loss scale since this one read it.
+            ratio = slots[-1] / extras[-1]
+            with jax.numpy_dtype_promotion("standard"):
+                gradients = [(g * ratio).astype(g.dtype) for g in gradients]
+        gradients = [None if x is None else g for g, x in zip(gradients, self.gradient_types)]
+        for i, x in enumerate(rule.state_types, start=len(gradients)):
+            slots[i] = from_bits(slots[i], x.dtype)
+        update = self.bound(rule, extras)
+        if self.lazy:
+            lazy = LazyUpdate(update, self.gradient_types, self.held_types, self.owners, self.lazy)
+            assert lazy.tables == set(self.lazy)
+            update = lazy
+        return list(map(to_bits, update(*gradients, *slots)))

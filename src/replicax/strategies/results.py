@@ -57,7 +57,7 @@ def reduce(strategy: Any, op: ReduceOp, value: Any, axis: int | None) -> Any:
             raise ValueError("IndexedSlices can only be reduced with 'sum' or 'mean' and no axis.")
         rows = gather(strategy, slices, 0)
         count = group.size if op is ReduceOp.MEAN and isinstance(slices.values, PerReplica) else 1
-        return IndexedSlices(rows.values / count, rows.indices, slices.dense_shape)
+        return IndexedSlices(rows.values / count, rows.indices, rows.dense_shape)
 
     def compiled(spec: ReplicaSpec) -> combining.Combiner:
         return combining.reducer(spec, op, axis)
@@ -102,7 +102,7 @@ def gather(strategy: Any, value: Any, axis: int, pad_value: float | None = None)
 
     def sparse(slices: IndexedSlices) -> IndexedSlices:
         values, indices = gather(strategy, (slices.values, slices.indices), axis)
-        return IndexedSlices(values, indices, slices.dense_shape)
+        return IndexedSlices(values, indices, jax.tree.map(_any_copy, slices.dense_shape))
 
     def compiled(spec: ReplicaSpec) -> combining.Combiner:
         return combining.gatherer(spec, axis, pad_value)
@@ -180,6 +180,13 @@ def _combine(
 def has_own_copies(variable: Variable) -> bool:
     """Whether the Variable holds another value on each replica."""
     return any(layout.per_replica for layout in variable._storage.layouts)
+
+
+def _any_copy(leaf: Any) -> Any:
+    """One replica's copy of something that all of them have, such as a table's shape."""
+    if type(leaf) is PerReplica:
+        return leaf.values[0]
+    return leaf.own if isinstance(leaf, MergeValue) else leaf
 
 
 def _copies_or_value(leaf: Any) -> Any:

@@ -137,6 +137,7 @@ class _Discharge:
             own = args[:count] + args[count + len(written) :]
             outputs = self.run(opened.bodies[i], opened.fixed[i] + own)
             after = [box.value for box in written]
+            _fill(written, [None] * len(written))  # The body's tracers must not outlive it.
             if not opened.is_condition(i):
                 return outputs[:start] + after + outputs[start:]
             where = jax_compat.source_line(opened.eqn)

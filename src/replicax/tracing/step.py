@@ -17,6 +17,7 @@ from replicax.tracing.cache import code_of, function_name
 from replicax.tracing.checks import check_step
 from replicax.tracing.program import Program, new_program
 from replicax.tracing.safe_replay import safe_to_compile
+from replicax.tracing.shard_uses import checked_shard_uses
 from replicax.tracing.trace import Trace, record
 from replicax.tracing.uneven import shape_classes
 from replicax.variables import shard_ops
@@ -94,7 +95,7 @@ def _trace_step(
                 ["`lax.pmean`, or a `psum` divided by its count,"]
                 * shape_classes.uses_pmean(trace, replicas)
             )
-        return trace
+        return checked_shard_uses(trace, arguments, replicas)
 
     equal_weights: list[str] = []
     is_even = all(kind.is_even for kind in kinds if isinstance(kind, ReplicaSpec))

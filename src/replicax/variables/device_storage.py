@@ -24,7 +24,7 @@ from replicax.variables.buffers import BufferStorage
 from replicax.variables.initial import InitialValue
 from replicax.variables.layout import Layout
 from replicax.variables.packs import Packing
-from replicax.variables.shard import Shard
+from replicax.variables.shard import Shard, unshard
 from replicax.variables.storage import (
     ReadRegions,
     SavedArray,
@@ -159,6 +159,15 @@ class DeviceStorage(BufferStorage):
         aggregates = from_replicas and aggregation is not VariableAggregation.NONE
         written = []
         for value, layout in zip(values, self.layouts):
+            if isinstance(value, Shard):
+                if value.dims == layout.sharded_dims and not aggregates:
+                    mark([0], Note.MIRRORED_WRITE, self.name)  # All replicas must get here.
+                    own = arrays.strongly_typed(value.own_array())
+                    written.append(
+                        shard_ops.with_zero_padding(own, value.dims, trace_state.replicas)
+                    )
+                    continue
+                value = unshard(value)
             x = arrays.strongly_typed(value)
             if aggregates and not layout.per_replica:
                 if aggregation is VariableAggregation.MEAN:

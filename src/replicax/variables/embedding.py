@@ -1,7 +1,6 @@
 """Embedding lookups, and gradients for just the rows that were looked up."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,7 +14,6 @@ from replicax.variables.shard import Shard, step_replicas
 from replicax.variables.variable import Variable
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class IndexedSlices:
     """A table's gradient that is `values[i]` in row `indices[i]` and zero elsewhere.
@@ -23,12 +21,39 @@ class IndexedSlices:
     Args:
         values: One row for each index. Its shape starts with that of `indices`.
         indices: Row ids, of any shape. Repeated ones add up.
-        dense_shape: The table's shape, as in TensorFlow. It is not needed.
+        dense_shape: The table's shape, as in TensorFlow: a sequence or an array. It is not needed.
+            A step gives it back as a tuple, unless it is a traced value there.
     """
 
     values: Any
     indices: Any
-    dense_shape: Sequence[int] | None = dataclasses.field(default=None, metadata={"static": True})
+    dense_shape: Any = None
+
+
+def _flatten_slices(slices: IndexedSlices) -> tuple[list[tuple[Any, Any]], arrays.Shape | None]:
+    """A shape whose numbers are known is static, so it is neither traced nor copied to replicas."""
+    shape, names = slices.dense_shape, ["values", "indices"]
+    if shape is not None and all(isinstance(n, int) for n in _entries(shape)):
+        shape = tuple(map(int, _entries(shape)))
+    elif shape is not None:
+        shape, names = None, [*names, "dense_shape"]
+    return [(jax.tree_util.GetAttrKey(name), getattr(slices, name)) for name in names], shape
+
+
+def _entries(shape: Any) -> list[Any]:
+    """The lengths in a `dense_shape`. What cannot be read now stays as it is."""
+    if isinstance(shape, arrays.ARRAY_TYPES) and not isinstance(shape, jax.core.Tracer):
+        return np.ravel(shape).tolist()
+    if isinstance(shape, (list, tuple)):
+        return [length for entry in shape for length in _entries(entry)]
+    return [shape]
+
+
+jax.tree_util.register_pytree_with_keys(
+    IndexedSlices,
+    _flatten_slices,
+    lambda shape, children: IndexedSlices(*[*children, shape][:3]),
+)
 
 
 def flat_slices(slices: IndexedSlices) -> tuple[jax.Array, jax.Array]:
@@ -81,7 +106,7 @@ def embedding_lookup(variable: Any, ids: Any) -> jax.Array:
     if isinstance(variable, Shard):
         replicas, dims = step_replicas("embedding_lookup"), variable.dims
         ids = checked_ids(ids, whole_shape_of(variable.shape, dims)[0], "The ids")
-        return rows.take_own(variable.array, dims, replicas, ids)
+        return rows.take_own(variable.own_array(), dims, replicas, ids)
     if isinstance(variable, Variable):
         shape = variable._single_layout("`embedding_lookup`").shape
     else:

@@ -1,6 +1,8 @@
 """What `Variable.local` holds for a sharded array, and `unshard`, which gathers it."""
 
 import dataclasses
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,10 +17,26 @@ from replicax.variables import shard_ops
 from replicax.variables.layout import DimShardings
 
 
+def _elementwise(op: Callable[[Any, Any], Any]) -> tuple[Callable[..., "Shard"], ...]:
+    """An operator and its reflection, for a shard and a number or a shard that is split alike."""
+
+    def forward(self: "Shard", other: Any) -> "Shard":
+        return Shard(op(self.array, self._operand(other)), self.from_end)
+
+    def reflected(self: "Shard", other: Any) -> "Shard":
+        return Shard(op(self._operand(other), self.array), self.from_end)
+
+    return forward, reflected
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Shard:
-    """One replica's shard of an array. As a gradient, it is already summed over the replicas."""
+    """One replica's shard of an array. As a gradient, it is already summed over the replicas.
+
+    Its one leaf looks like any array. So a step's trace notes where that leaf comes from and where
+    it ends, and `tracing/shard_uses.py` checks all that is done with it in between.
+    """
 
     array: jax.Array
     # Axes count from the end, so that they stay right when a loop takes off the layer axis.
@@ -26,7 +44,12 @@ class Shard:
 
     @classmethod
     def of(cls, array: jax.Array, dims: DimShardings) -> "Shard":
-        return cls(array, _shifted(dims, -array.ndim))
+        from_end = _shifted(dims, -array.ndim)
+        return cls(mark([array], Note.SHARD, from_end)[0], from_end)
+
+    def own_array(self) -> jax.Array:
+        """The array, for the library's own code, which knows that it is a shard."""
+        return mark([self.array], Note.SHARD_TAKEN, self.from_end)[0]
 
     @property
     def dims(self) -> DimShardings:
@@ -58,6 +81,24 @@ class Shard:
                 "`rx.unshard` first, or split it on another axis."
             )
         return Shard(self.array[layer], self.from_end)
+
+    def _operand(self, other: Any) -> Any:
+        if isinstance(other, Shard) and other.from_end != self.from_end:
+            raise ValueError(
+                "These two shards are split in different ways. Give their Variables the same "
+                "partitioner, or call `rx.unshard` on both."
+            )
+        return other.array if isinstance(other, Shard) else other
+
+    __array_priority__ = 100  # NumPy's numbers then defer to the reflected operators.
+    __add__, __radd__ = _elementwise(operator.add)
+    __sub__, __rsub__ = _elementwise(operator.sub)
+    __mul__, __rmul__ = _elementwise(operator.mul)
+    __truediv__, __rtruediv__ = _elementwise(operator.truediv)
+    __pow__, __rpow__ = _elementwise(operator.pow)
+
+    def __neg__(self) -> "Shard":
+        return Shard(-self.array, self.from_end)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.array, dtype=dtype, copy=copy)
@@ -96,7 +137,7 @@ def unshard(tree: Any) -> Any:
     def gather(leaf: Any) -> Any:
         if not isinstance(leaf, Shard):
             return leaf
-        replicas = step_replicas("unshard")
-        return mark([shard_ops.gather(leaf.array, leaf.dims, replicas)], Note.UNSHARDED)[0]
+        replicas, dims = step_replicas("unshard"), leaf.dims
+        return mark([shard_ops.gather(leaf.own_array(), dims, replicas)], Note.UNSHARDED)[0]
 
     return jax.tree.map(gather, tree, is_leaf=lambda node: isinstance(node, Shard))

@@ -69,6 +69,15 @@ def take(whole: jax.Array, dims: DimShardings, replicas: ReplicaMesh) -> jax.Arr
     return x
 
 
+def with_zero_padding(shard: jax.Array, dims: DimShardings, replicas: ReplicaMesh) -> jax.Array:
+    """The shard as it is stored, whatever has been computed in its padding."""
+    for dim in dims:
+        if dim.is_padded:
+            real = dim.length - first_index(dim, replicas)
+            shard = ops.without_padding(ReduceOp.SUM, shard, dim.axis, real)
+    return shard
+
+
 def gather(shard: jax.Array, dims: DimShardings, replicas: ReplicaMesh) -> jax.Array:
     """The whole array. The gradient of `shard` is summed over all replicas."""
     if not dims:
@@ -138,10 +147,12 @@ def exact_share(total: jax.Array, replica: jax.Array, count: int) -> jax.Array:
     if not arrays.is_inexact(total.dtype):
         wide = total.astype(jnp.int32) if total.dtype.itemsize < 4 else total
         extra = replica < (wide % count).astype(jnp.int32)
-        return (wide // count + extra).astype(total.dtype)
+        return (wide // count + extra.astype(wide.dtype)).astype(total.dtype)
     # Shares that are whole multiples of the total's last bit add up without rounding.
     bits = jnp.finfo(total.dtype).nmant + 1
     fraction, exponent = jnp.frexp(total.astype(ops.accumulator_dtype(total.dtype)))
     units = (fraction * 2.0**bits).astype(jnp.int64 if bits > 31 else jnp.int32)
-    share = jnp.ldexp(exact_share(units, replica, count) / 2.0**bits, exponent)
-    return jnp.where(jnp.isfinite(total), share, total).astype(total.dtype)
+    own = exact_share(units, replica, count).astype(fraction.dtype)
+    with jax.numpy_dtype_promotion("standard"):
+        share = jnp.ldexp(own / 2.0**bits, exponent)
+    return jnp.where(jnp.isfinite(total), share.astype(total.dtype), total)

@@ -12,8 +12,8 @@ from replicax.core.array_paths import without_box_keys
 from replicax.core.operators import ArrayOperators
 from replicax.core.state_tree import is_equinox_module
 from replicax.core.values import PerReplica
-from replicax.variables.layout import Layout
-from replicax.variables.shard import Shard
+from replicax.variables.layout import Layout, whole_shape_of
+from replicax.variables.shard import Shard, step_replicas
 
 _ARRAY_LIKE = (*arrays.ARRAY_TYPES, jax.ShapeDtypeStruct, PerReplica)
 
@@ -119,10 +119,15 @@ def checked_array(value: Any, layout: Layout, what: str) -> Any:
             "with `strategy.reduce`, or write it inside `strategy.run`."
         )
     if isinstance(value, Shard):
-        raise TypeError(
-            f"{what} is a shard, but a write takes whole arrays. Compute it from `variable.value`, "
-            "or call `rx.unshard` on it."
-        )
+        step_replicas("assign")
+        whole = whole_shape_of(value.shape, value.dims)
+        if whole != layout.shape:
+            raise ValueError(
+                f"{what} is a shard of an array of shape {whole}, but the Variable's is "
+                f"{layout.shape}. Call `rx.unshard` on it, and reshape that."
+            )
+        own = checked_array(value.array, Layout(value.shape, layout.dtype), what)
+        return dataclasses.replace(value, array=own)
     array = arrays.as_array(value, what, canonical=False)
     has_key = arrays.is_key(array.dtype) or arrays.is_key(layout.dtype)
     if array.dtype != layout.dtype and (

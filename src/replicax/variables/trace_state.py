@@ -58,6 +58,13 @@ class TraceState:
         self._manual_axes = jax.sharding.get_abstract_mesh().manual_axes
         self._values: dict[VariableStorage, list[Any]] = {}
         self._refs: dict[VariableStorage, list[Any]] = {}
+        self.exits.callback(self._drop_tracers)
+
+    def _drop_tracers(self) -> None:
+        """This object outlives the trace, and `jax.checking_leaks` lets no tracer do so."""
+        self._root = None
+        for held in (self._values, self._refs):
+            held.update({storage: [] for storage in held})
 
     @property
     def storages(self) -> list[VariableStorage]:

@@ -11,11 +11,11 @@ import numpy as np
 from replicax.core import arrays
 from replicax.core.context import current
 from replicax.core.enums import VariableAggregation, VariableSynchronization
-from replicax.core.operators import ArrayOperators
 from replicax.variables import partitioners, views
 from replicax.variables.initial import InitialValue
 from replicax.variables.layout import Layout
 from replicax.variables.owner import NO_STRATEGY, StorageRequest, VariableOwner, current_owner
+from replicax.variables.settings import SettingOperators
 from replicax.variables.storage import Update, VariableStorage
 from replicax.variables.structure import Structure, checked_array
 
@@ -51,7 +51,7 @@ def is_stateful(value: object) -> bool:
     return issubclass(type(value), Variable | Stateful)
 
 
-class Variable(ArrayOperators):
+class Variable(SettingOperators):
     """An array, or a pytree of arrays, that lives on the devices of the strategy in scope.
 
     Args:

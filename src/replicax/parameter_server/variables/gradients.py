@@ -17,8 +17,8 @@ def servers_of(leaves: Sequence[StoredArray]) -> list[int]:
 class GradientSplitter:
     """Serves one `apply_gradients` in a compiled step.
 
-    `tables` names the parameters whose gradient is sparse, as rows and their ids. Of those, the
-    `lazy` ones are updated only in these rows.
+    `sent` lists the parameters that have a gradient, and `tables` names those whose gradient is
+    sparse, as rows and their ids. Of those, the `lazy` ones are updated only in these rows.
     """
 
     def __init__(
@@ -26,11 +26,12 @@ class GradientSplitter:
         owner: int,
         slots: Sequence[Slot],
         signature: UpdateSignature,
+        sent: Sequence[int],
         tables: dict[int, str],
         lazy: Collection[int],
     ) -> None:
         self._owner, self._signature, self._tables = owner, signature, tables
-        self._leaves = [slot.leaf for slot in slots[: signature.num_gradients]]
+        self._leaves = {number: slots[number].leaf for number in sent}
         self._servers = servers_of([slot.leaf for slot in slots])
         # Rows are padded to these counts, which only double, so the servers compile few programs.
         self._capacities = dict.fromkeys(lazy, 16)
@@ -41,7 +42,7 @@ class GradientSplitter:
         ids = dict(zip(self._tables, flat[count:]))
         extras = flat[count + len(ids) :]
         updates = {s: Update(self._owner, self._signature, extras=extras) for s in self._servers}
-        for number, (leaf, gradient) in enumerate(zip(self._leaves, flat)):
+        for (number, leaf), gradient in zip(self._leaves.items(), flat):
             if number in ids:
                 self._split_rows(updates, number, ids[number], gradient)
                 continue

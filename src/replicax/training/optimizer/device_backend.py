@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from replicax.core import arrays
+from replicax.training.optimizer import closures
 from replicax.training.optimizer.backend import UpdateBackend, UpdateRequest
 from replicax.training.optimizer.update import apply_update
 from replicax.variables import conversions
@@ -43,8 +44,8 @@ class DeviceUpdateBackend(UpdateBackend):
 
     def apply(self, gradients: Sequence[Any], extra_args: dict[str, Any]) -> None:
         request = self._request
-        storages = [v._storage for v in (self.state, request.loss_scale) if v is not None]
-        update = functools.partial(request.rule, extra_args)
+        storages = [v._storage for v in (self.state, *request.bookkeeping)]
+        update = functools.partial(request.rule, closures.as_on_one_device(extra_args))
         apply_update(
             update, gradients, request.parameters, request.form, storages, request.wire_dtype
         )

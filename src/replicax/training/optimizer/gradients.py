@@ -20,11 +20,13 @@ from replicax.variables.layout import DimShardings, Layout
 from replicax.variables.shard import Shard
 
 
-def checked(gradient: Any, layout: Layout, label: str) -> jax.Array | LocalShard | IndexedSlices:
+def checked(
+    gradient: Any, layout: Layout, label: str
+) -> jax.Array | LocalShard | IndexedSlices | None:
     """The gradient in the parameter's dtype: an array, a LocalShard or flat IndexedSlices."""
     what = f"The gradient of {label}"
     if gradient is None:
-        raise ValueError(f"{what} is None. Differentiate with respect to it, or pass zeros.")
+        return None
     if isinstance(gradient, IndexedSlices):
         if not layout.shape:
             raise ValueError(f"{what} is an IndexedSlices, but a scalar has no rows.")
@@ -34,7 +36,9 @@ def checked(gradient: Any, layout: Layout, label: str) -> jax.Array | LocalShard
     if isinstance(gradient, Shard):
         if gradient.dims != layout.sharded_dims:
             raise ValueError(f"{what} is the shard of another array. Use its own `.local`.")
-        return LocalShard(_typed(gradient.array, layout.shard_shape, layout, what), gradient.dims)
+        return LocalShard(
+            _typed(gradient.own_array(), layout.shard_shape, layout, what), gradient.dims
+        )
     if isinstance(gradient, (dict, tuple, zip)):
         raise ValueError(
             f"{what} is a {type(gradient).__name__}, so it does not have the structure of the "
@@ -61,7 +65,7 @@ def summed(
 ) -> list[Any]:
     """Each sum as a whole array, as a LocalShard where one is `wanted`, or as distinct Rows."""
     group = Group.of(replicas)
-    dense = [i for i, g in enumerate(gradients) if not isinstance(g, (LocalShard, IndexedSlices))]
+    dense = [i for i, g in enumerate(gradients) if isinstance(g, arrays.ARRAY_TYPES)]
     # With no dense gradient, the note still proves that all replicas get here.
     local = dict(zip(dense, mark([gradients[i] for i in dense] or [0], Note.GRADIENT)))
     if wire_dtype is not None and group.size > 1:

@@ -26,10 +26,12 @@ def initial_state(option: Any) -> dict[str, Any] | None:
     return {"finite_steps": np.int32(0), "scale": np.float32(float(option))}
 
 
-def unscaled(gradients: Sequence[Any], scale: Any) -> tuple[list[jax.Array], jax.Array]:
+def unscaled(gradients: Sequence[Any], scale: Any) -> tuple[list[Any], Any]:
     """The true gradients, and whether all of them are finite."""
-    results = [(g / scale).astype(g.dtype) for g in gradients]
-    return results, sum(jnp.sum(~jnp.isfinite(g), dtype=jnp.float32) for g in results) == 0  # type: ignore[return-value]
+    with jax.numpy_dtype_promotion("standard"):
+        results = [None if g is None else (g / scale).astype(g.dtype) for g in gradients]
+    wrong = (jnp.sum(~jnp.isfinite(g), dtype=jnp.float32) for g in results if g is not None)
+    return results, sum(wrong) == 0
 
 
 def adjusted(finite_steps: Any, scale: Any, is_finite: Any) -> tuple[jax.Array, jax.Array]:

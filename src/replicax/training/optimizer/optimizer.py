@@ -8,16 +8,16 @@ import jax.numpy as jnp
 from replicax.core.context import current, entered, is_cross_replica
 from replicax.jaxprs.markers import Note, mark
 from replicax.strategies.default import default_strategy
-from replicax.training.optimizer import gradients
+from replicax.training.optimizer import closures, gradients
 from replicax.training.optimizer import loss_scale as scaling
 from replicax.training.optimizer.backend import (
     UpdateBackend,
     UpdateBackendFactory,
     UpdateRequest,
-    UpdateRule,
 )
 from replicax.training.optimizer.device_backend import DeviceUpdateBackend
 from replicax.training.optimizer.parameters import Parameters
+from replicax.training.optimizer.rule import UpdateRule
 from replicax.training.optimizer.state import StateForm
 from replicax.variables.variable import Variable
 
@@ -34,6 +34,7 @@ class Optimizer:
         loss_scale: `"dynamic"`, or the scale to start from, for float16. A step whose gradients
             are not finite is then skipped and halves the scale; 2,000 finite ones double it.
         wire_dtype: Sums dense gradients in this dtype, such as `jnp.bfloat16`, to send less.
+        track_gradient_norm: Keeps the norm of each summed gradient in `gradient_norm`.
 
     >>> import optax
     >>> strategy = rx.MirroredStrategy(jax.devices()[:2])
@@ -53,9 +54,8 @@ class Optimizer:
         shard_state: bool | Literal["auto"] = "auto",
         loss_scale: float | Literal["dynamic"] | None = None,
         wire_dtype: Any = None,
+        track_gradient_norm: bool = False,
     ) -> None:
-        import optax
-
         if not all(callable(getattr(transformation, name, None)) for name in ("init", "update")):
             raise TypeError(
                 "The first argument of an Optimizer is an Optax transformation, such as "
@@ -65,6 +65,8 @@ class Optimizer:
             raise ValueError(f"`shard_state` is {shard_state!r}. Use True, False or 'auto'.")
         if wire_dtype is not None and not jnp.issubdtype(wire_dtype, jnp.floating):
             raise TypeError(f"`wire_dtype` is {wire_dtype!r}. Use a float type, such as bfloat16.")
+        if not isinstance(track_gradient_norm, bool):
+            raise TypeError(f"`track_gradient_norm` is {track_gradient_norm!r}. Use True or False.")
         scale = scaling.initial_state(loss_scale)
         self._parameters = Parameters(variables)
         self._strategy = _strategy_of(variables)
@@ -73,18 +75,17 @@ class Optimizer:
                 "The Variables belong to another strategy than the one in scope. Make them and "
                 "the Optimizer in one scope."
             )
-        if isinstance(transformation, optax.MultiSteps):
-            transformation = transformation.gradient_transformation()
-        transformation = optax.with_extra_args_support(transformation)
         parameters, strategy = self._parameters, self._strategy
-        form = StateForm(transformation.init, parameters)
-        tree = parameters.without_variables()
-        rule = UpdateRule(transformation, tree, form.structure, form.types)
+        rule = UpdateRule.of(transformation, parameters.without_variables(), track_gradient_norm)
+        form = StateForm(rule, parameters)
         is_remote = isinstance(strategy, UpdateBackendFactory)
         create = strategy._create_update_backend if is_remote else DeviceUpdateBackend
         with entered(strategy=strategy):
             self._scale = None if scale is None else Variable(scale, False, "loss scale")
-            request = UpdateRequest(rule, parameters, form, self._scale, shard_state, wire_dtype)
+            self._norm = Variable(0.0, False, "gradient norm") if track_gradient_norm else None
+            request = UpdateRequest(
+                rule, parameters, form, self._scale, shard_state, wire_dtype, self._norm
+            )
             self._backend: UpdateBackend = create(request)
 
     @property
@@ -96,6 +97,15 @@ class Optimizer:
     def loss_scale(self) -> Any:
         """The present loss scale, or None without the option."""
         return None if self._scale is None else self._scale.value["scale"]
+
+    @property
+    def gradient_norm(self) -> Any:
+        """The norm of the last summed gradient, or None without `track_gradient_norm`.
+
+        It is taken before the transformation, and after the loss scale is undone. It is 0 until
+        the first update, and checkpoints do not hold it.
+        """
+        return None if self._norm is None else self._norm.value
 
     def scale_loss(self, loss: Any) -> Any:
         """Multiplies the loss by the loss scale, which `apply_gradients` undoes.
@@ -113,16 +123,17 @@ class Optimizer:
 
         Args:
             grads: They have the structure of the Variables' values or of their `.local`. A
-                table's may be an `IndexedSlices`.
-            **extra_args: They go to Optax, and must be the same on all replicas.
+                table's may be an `IndexedSlices`. None freezes a parameter and its state.
+            **extra_args: They go to Optax, and must be the same on all replicas. A function, such
+                as a line search's `value_fn`, takes whole parameters and all-reduces its result.
         """
         if current.replica is None or not (current.in_step or current.global_view):
             self._apply_outside_step(grads, extra_args)
             return
         parameters = self._parameters
-        pairs = enumerate(zip(parameters.match(grads), parameters.layouts()))
+        pairs = enumerate(zip(parameters.match_gradients(grads), parameters.layouts()))
         local = [gradients.checked(g, layout, parameters.label(i)) for i, (g, layout) in pairs]
-        extra = jax.tree.map(_same_on_all_replicas, extra_args)
+        extra = jax.tree.map(_same_on_all_replicas, extra_args, is_leaf=closures.is_function)
         self._backend.apply(local, extra)
 
     def _apply_outside_step(self, grads: Any, extra_args: dict[str, Any]) -> None:

@@ -8,7 +8,9 @@ import jax
 from replicax.core import arrays
 from replicax.core.mesh import ReplicaMesh
 from replicax.variables.device_storage import DeviceStorage
+from replicax.variables.embedding import IndexedSlices
 from replicax.variables.layout import Layout
+from replicax.variables.shard import Shard
 from replicax.variables.variable import Variable
 
 
@@ -30,8 +32,17 @@ class ParameterTree:
             raise ValueError(
                 "The Optimizer's Variables hold no float array. Give them a float dtype."
             )
-        numbered = jax.tree.flatten_with_path(self.build(range(len(self.places))))[0]
-        self.paths = [path for path, _ in sorted(numbered, key=lambda pair: pair[1])]
+        layouts = self.select([variable._storage.layouts for variable in variables])
+        self.types = [jax.ShapeDtypeStruct(layout.shape, layout.dtype) for layout in layouts]
+        numbered = self.build(range(len(self.places)))
+        self._is_lookahead = _is_lookahead(numbered)
+        # For each array, the one whose gradient trains it.
+        self._leaders = list(range(len(self.places)))
+        if self._is_lookahead:
+            for slow, fast in zip(jax.tree.leaves(numbered.slow), jax.tree.leaves(numbered.fast)):
+                self._leaders[slow] = fast
+            numbered = numbered.fast
+        self.gradient_paths = {i: path for path, i in jax.tree.flatten_with_path(numbered)[0]}
 
     def select(self, by_variable: Sequence[Sequence[Any]]) -> list[Any]:
         """From something for each array of each Variable, that of each trained array."""
@@ -51,13 +62,44 @@ class ParameterTree:
             for structure, held in zip(self._structures, by_variable)
         )
 
+    def build_gradients(self, grads: Sequence[Any]) -> Any:
+        """The pytree of gradients that Optax sees. Under lookahead, only fast weights have one."""
+        tree = self.build(grads)
+        return tree.fast if self._is_lookahead else tree
+
+    def trained_by(self, grads: Sequence[Any]) -> list[bool]:
+        """For each array, whether these gradients train it. None freezes it."""
+        return [grads[leader] is not None for leader in self._leaders]
+
+    def match_gradients(self, grads: Any) -> list[Any]:
+        """Like `match`, but None may stand for a whole subtree."""
+        numbered = self.build(range(len(self.places)))
+        if self._is_lookahead:
+            grads = type(numbered)(grads.fast if _is_lookahead(grads) else grads, None)
+        try:
+            entries = self.match(grads)
+        except ValueError as mismatch:
+            try:
+                entries = self.match(_with_none_at_leaves(self._in_own_container(grads), numbered))
+            except ValueError:
+                raise mismatch from None
+        if all(entry is None for entry in entries):
+            raise ValueError(
+                "Every gradient is None, so nothing would be trained. Pass what `jax.grad` gives "
+                "for the Variables' values."
+            )
+        return entries
+
+    def _in_own_container(self, grads: Any) -> Any:
+        """With `argnums`, `jax.grad` gives a tuple for Variables that are in a list."""
+        container = (self._tree.node_data() or [None])[0]
+        is_sequence = container in (list, tuple) and type(grads) in (list, tuple)
+        return container(grads) if is_sequence else grads
+
     def match(self, grads: Any) -> list[Any]:
         """What `grads` has for each trained array."""
-        container = (self._tree.node_data() or [None])[0]
-        if container in (list, tuple) and type(grads) in (list, tuple):
-            grads = container(grads)  # With `argnums`, `jax.grad` gives a tuple.
         try:
-            entries = self._tree.flatten_up_to(grads)
+            entries = self._tree.flatten_up_to(self._in_own_container(grads))
         except (ValueError, TypeError) as error:
             raise ValueError(
                 "The gradients do not have the structure of the Optimizer's Variables, "
@@ -88,6 +130,25 @@ class Parameters(ParameterTree):
     def planned_layouts(self, replicas: ReplicaMesh | None) -> list[Layout]:
         """How the arrays would lie on these replicas."""
         return self.select([s.plan(replicas if s.owner else None) for s in self.device_storages()])
+
+
+def _is_lookahead(tree: Any) -> bool:
+    import optax
+
+    return isinstance(tree, optax.LookaheadParams)
+
+
+def _with_none_at_leaves(grads: Any, like: Any) -> Any:
+    """`grads`, in which each None has become the subtree of `like` with None for its leaves."""
+
+    def is_gradient(node: Any) -> bool:
+        is_array = isinstance(node, (Shard, IndexedSlices)) or arrays.is_number_list(node)
+        return node is None or is_array
+
+    def spread(gradient: Any, subtree: Any) -> Any:
+        return jax.tree.map(lambda _: None, subtree) if gradient is None else gradient
+
+    return jax.tree.map(spread, grads, like, is_leaf=is_gradient)
 
 
 def _check_variables(variables: Sequence[Any]) -> None:

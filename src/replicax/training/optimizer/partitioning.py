@@ -6,17 +6,20 @@ This is what the compiler's partitioner does, but inside a step, so that it also
 
 import dataclasses
 import math
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import core as jex
 
 from replicax import jaxprs
 from replicax.collectives import ops
 from replicax.core import arrays, jax_compat
+from replicax.core.context import current
 from replicax.core.enums import ReduceOp
 from replicax.core.mesh import MeshAxis, ReplicaMesh
 from replicax.jaxprs.markers import Note, mark
@@ -57,38 +60,56 @@ def run_on_shards(
     wanted: Sequence[DimShardings],
     replicas: ReplicaMesh,
 ) -> list[Any]:
-    """`fn(*inputs)`, for inputs that are LocalShards or whole. Results are sharded as `wanted`."""
+    """`fn(*inputs)`, for LocalShards, whole arrays or None. Results are sharded as `wanted`."""
     interpreter = _Interpreter(replicas)
     if any(isinstance(x, LocalShard) for x in inputs):
         traced = jax.make_jaxpr(fn)(*map(whole_type, inputs))
-        jaxpr, closed_over = jax_compat.open_jaxpr(traced)
-        outputs = interpreter.run(jex.ClosedJaxpr(jaxpr, _same_on_all(closed_over)), inputs)
+        outputs = interpreter.run(traced, [x for x in inputs if x is not None])
     else:
         outputs = list(fn(*inputs))
-    return [
+    results = [
         interpreter.masked(interpreter.shard(output, dims), dims, ReduceOp.SUM)
         for output, dims in zip(outputs, wanted, strict=True)
     ]
+    interpreter.agreement.require()
+    return results
 
 
-def _same_on_all(values: Sequence[Any]) -> list[Any]:
-    """Has the step's check prove that these values are equal on all replicas.
-
-    It cannot tell later: once they are mixed with shards, the results differ in any case.
-    """
-    message = (
-        "The Optax transformation uses a value that may differ between replicas, so their updates "
-        "would differ. Combine it first with `ctx.all_reduce`, or keep it in a mirrored Variable."
-    )
-    return [
-        mark([x], Note.MUST_BE_SAME, message)[0] if isinstance(x, jax.Array) else x for x in values
-    ]
-
-
-def whole_type(x: Any) -> jax.ShapeDtypeStruct:
+def whole_type(x: Any) -> Any:
     if isinstance(x, LocalShard):
         return jax.ShapeDtypeStruct(x.whole_shape, x.array.dtype)
-    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+    return None if x is None else jax.ShapeDtypeStruct(x.shape, x.dtype)
+
+
+class _Agreement:
+    """Collects all that is mixed with shards, for the step's check to prove equal on all replicas.
+
+    The check cannot tell later: the results are shards, and differ in any case. Python values and
+    the choice of operations may depend on `len(x)`, so they are collected too, as one checksum.
+    """
+
+    def __init__(self) -> None:
+        self._arrays: dict[int, jax.Array] = {}
+        self._checksum = 0
+
+    def add_value(self, x: Any) -> None:
+        if isinstance(x, jax.Array):
+            self._arrays[id(x)] = x
+        else:
+            self._checksum = zlib.crc32(np.asarray(x).tobytes(), self._checksum)
+
+    def add_operation(self, eqn: jex.JaxprEqn) -> None:
+        numbers = [x for x in eqn.params.values() if isinstance(x, (int, float))]
+        self._checksum = zlib.crc32(f"{eqn.primitive}{numbers}".encode(), self._checksum)
+
+    def require(self) -> None:
+        message = (
+            "The Optax transformation uses a value that may differ between replicas, so their "
+            "updates would differ. Combine it first with `ctx.all_reduce`, or keep it in a "
+            "mirrored Variable. On an uneven batch, anything made from `len(x)` differs."
+        )
+        if current.in_step:
+            mark([np.uint32(self._checksum), *self._arrays.values()], Note.MUST_BE_SAME, message)
 
 
 def _on_axis(dim: DimSharding, axis: int) -> DimSharding:
@@ -112,6 +133,7 @@ class _Interpreter:
     def __init__(self, replicas: ReplicaMesh) -> None:
         self._replicas = replicas
         self._wholes: dict[LocalShard | _PartialSum, jax.Array] = {}
+        self.agreement = _Agreement()
 
     def run(self, jaxpr: jax_compat.AnyJaxpr, inputs: Sequence[Any]) -> list[Any]:
         return jaxprs.evaluate(jaxpr, inputs, self._rule)
@@ -129,6 +151,8 @@ class _Interpreter:
 
     def shard(self, x: Any, dims: DimShardings, merged: tuple[int, int] = (1, 1)) -> Any:
         """This replica's shard of `x`, or with no `dims`, all of it."""
+        if not isinstance(x, (LocalShard, _PartialSum)):
+            self.agreement.add_value(x)
         if not dims:
             return self.whole(x)
         if isinstance(x, LocalShard) and (x.dims, x.merged) == (dims, merged):
@@ -165,8 +189,7 @@ class _Interpreter:
     def _rule(self, eqn: jex.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         name = eqn.primitive.name
         if not any(isinstance(x, (LocalShard, _PartialSum)) for x in operands):
-            results = jaxprs.bind(eqn, operands)
-            return _same_on_all(results) if eqn.effects else results
+            return jaxprs.bind(eqn, operands)
         if (body := jaxprs.called_jaxpr(eqn)) is not None:
             return self.run(body, operands)
         if name == "add" and (term := self._add_terms(eqn, operands)) is not None:
@@ -187,7 +210,9 @@ class _Interpreter:
             return None
         is_first = sum(shard_ops.first_index(dim, self._replicas) for dim in sums[0].dims) == 0
         terms = [
-            x.array if isinstance(x, _PartialSum) else jnp.where(is_first, x, jnp.zeros_like(x))
+            x.array
+            if isinstance(x, _PartialSum)
+            else jnp.where(is_first, self.shard(x, ()), jnp.zeros_like(sums[0].array))
             for x in operands
         ]
         return _PartialSum(jaxprs.bind(eqn, terms)[0], sums[0].dims)
@@ -196,6 +221,7 @@ class _Interpreter:
         self, eqn: jex.JaxprEqn, rules: list[ShardingRule], operands: list[Any], dims: DimShardings
     ) -> LocalShard | _PartialSum | jax.Array:
         """Runs `eqn` by one rule for each of `dims`."""
+        self.agreement.add_operation(eqn)
         kept, merged = _moved(dims, [rule.result for rule in rules])
         op = next((rule.result for rule in rules if isinstance(rule.result, ReduceOp)), None)
         reduced = tuple(dim for dim, rule in zip(dims, rules) if rule.result is op)
@@ -232,9 +258,12 @@ class _Interpreter:
 
         def branch(jaxpr: jex.ClosedJaxpr) -> list[jax.Array]:
             inner = _Interpreter(self._replicas)
-            return list(map(inner.shard, inner.run(jaxpr, operands[1:]), wanted))
+            results = list(map(inner.shard, inner.run(jaxpr, operands[1:]), wanted))
+            inner.agreement.require()
+            return results
 
-        results = lax.switch(operands[0], [lambda j=j: branch(j) for j in eqn.params["branches"]])
+        index = self.shard(operands[0], ())
+        results = lax.switch(index, [lambda j=j: branch(j) for j in eqn.params["branches"]])
         return [LocalShard(x, dims) if dims else x for x, dims in zip(results, wanted)]
 
 

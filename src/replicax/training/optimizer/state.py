@@ -2,18 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
-
-import jax
-import jax.numpy as jnp
 
 from replicax.core import arrays
 from replicax.core.mesh import ReplicaMesh
 from replicax.training.optimizer.parameters import Parameters
+from replicax.training.optimizer.rule import UpdateRule
 from replicax.variables.layout import Layout
 from replicax.variables.packs import default_packs
-from replicax.variables.structure import Structure
 
 # From this size on, sharing the update between replicas saves more than its all-gather costs.
 AUTO_SHARD_BYTES = 256 << 10
@@ -22,24 +17,17 @@ AUTO_SHARD_BYTES = 256 << 10
 class StateForm:
     """The pytree of an Optax state, and which parameter each of its arrays goes with."""
 
-    def __init__(self, init: Callable[[Any], Any], parameters: Parameters) -> None:
+    def __init__(self, rule: UpdateRule, parameters: Parameters) -> None:
         self._parameters = parameters
-        layouts = parameters.layouts()
-        types = [jax.ShapeDtypeStruct(layout.shape, layout.dtype) for layout in layouts]
-        found = []
-
-        def flat(values: Sequence[Any]) -> list[Any]:
-            found.append(Structure.of(init(parameters.build(values))))
-            return [jnp.asarray(x) for x in found[0][1]]
-
-        self.types = jax.eval_shape(flat, types)
-        self.structure: Structure = found[0][0]
-        # Optax keeps such arrays in copies of the parameters' pytree, so their paths end alike.
-        by_path = {path: i for i, path in enumerate(parameters.paths)}
+        self.structure, self.types = rule.state_structure, rule.state_types
+        # Optax keeps such arrays in copies of the gradients' pytree, so their paths end alike.
+        by_path = {path: i for i, path in parameters.gradient_paths.items()}
         self.owners: list[int | None] = []
         for path, leaf in zip(self.structure.paths, self.types):
             alike = (by_path.get(path[start:]) for start in range(len(path) + 1))
-            fitting = (i for i in alike if i is not None and types[i].shape == leaf.shape)
+            fitting = (
+                i for i in alike if i is not None and parameters.types[i].shape == leaf.shape
+            )
             self.owners.append(next(fitting, None))
 
     def plan(self, shard_state: bool | str, replicas: ReplicaMesh | None) -> list[Layout]:
@@ -55,7 +43,7 @@ class StateForm:
             if owner is None:
                 layouts.append(Layout(leaf.shape, leaf.dtype))
                 continue
-            copy = path[: len(path) - len(self._parameters.paths[owner])]
+            copy = path[: len(path) - len(self._parameters.gradient_paths[owner])]
             pack = (copy, pack_of[owner]) if owner in pack_of else None
             layouts.append(dataclasses.replace(homes[owner], dtype=leaf.dtype, pack=pack))
         return layouts

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from replicax.core.context import current
 from replicax.core.mesh import default_replicas
 from replicax.training.optimizer import gradients, sparse
+from replicax.training.optimizer.lazy import LazyUpdate
 from replicax.training.optimizer.parameters import Parameters
 from replicax.training.optimizer.partitioning import LocalShard, run_on_shards, whole_type
 from replicax.training.optimizer.state import StateForm
@@ -41,7 +42,6 @@ def apply_update(
     old = parameters.select(by_variable) + [x for storage in state_storages for x in read(storage)]
     sharded = [layout.sharded_dims for layout in layouts]
     owners = [*range(count), *form.owners]
-    owners += [None] * (len(old) - len(owners))
 
     # A gradient is needed only in the shards in which its parameter or its state is held.
     dims_of = {owner: dims for owner, dims in zip(owners, sharded) if dims}
@@ -54,13 +54,13 @@ def apply_update(
     inputs = [LocalShard(x, dims) if dims else x for x, dims in zip(old, sharded)]
 
     tables = {i: g for i, g in enumerate(grads) if isinstance(g, sparse.Rows)}
-    if tables and (
-        sparse.accumulates(form.structure.treedef)
-        or not _works_on_rows(update, tables, inputs, owners, count)
-    ):
-        for i, gradient in tables.items():
-            grads[i] = sparse.as_dense(gradient, layouts[i], needed[i], replicas)
-        tables = {}
+    if tables:
+        held = list(map(whole_type, inputs))
+        types = [None if g is None else x for g, x in zip(grads, held)]
+        lazy = LazyUpdate(update, types, held, owners, tables)
+        update = lazy if lazy.tables else update
+        for i in sorted(tables.keys() - lazy.tables):
+            grads[i] = sparse.as_dense(tables.pop(i), layouts[i], needed[i], replicas)
     by_rows = {i: tables[owner].ids for i, owner in enumerate(owners) if owner in tables}
     for i, ids in by_rows.items():
         inputs[i] = rows.take_shared(old[i], sharded[i], replicas, ids)
@@ -89,19 +89,3 @@ def _wait_for_all(shards: Sequence[LocalShard]) -> None:
     if len(shards) > 1:
         for shard, array in zip(shards, jax.lax.optimization_barrier([x.array for x in shards])):
             shard.array = array
-
-
-def _works_on_rows(
-    update: Callable[..., Any],
-    tables: dict[int, sparse.Rows],
-    inputs: Sequence[Any],
-    owners: Sequence[int | None],
-    count: int,
-) -> bool:
-    whole = list(map(whole_type, inputs))
-    as_rows = [
-        jax.ShapeDtypeStruct(tables[owner].values.shape, x.dtype) if owner in tables else x
-        for x, owner in zip(whole, owners)
-    ]
-    held = [False] * count + [owner in tables for owner in owners]
-    return sparse.works_on_rows(update, whole[:count] + whole, as_rows[:count] + as_rows, held)
