@@ -15,7 +15,7 @@ import tensorstore as ts
 from etils import epath
 
 from replicax.checkpoints import orbax_compat
-from replicax.checkpoints.items import ArrayPath, array_name
+from replicax.checkpoints.array_groups import ArrayPath, array_name
 from replicax.variables.snapshots import region_lengths
 from replicax.variables.storage import Region, SavedArray
 

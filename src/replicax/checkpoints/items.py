@@ -1,89 +1,56 @@
-"""What a checkpoint holds of each item: the arrays of its Variables, or an iterator's state."""
+"""What a checkpoint holds of each item: its arrays, or an iterator's state."""
 
-import functools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any, TypeAlias
 
 import jax
 
-from replicax.core import arrays
-from replicax.core.enums import VariableAggregation
+from replicax.checkpoints.array_groups import (
+    NUMBER_TYPES,
+    ArrayGroup,
+    ArrayPath,
+    PlainArrays,
+    VariableArrays,
+    array_name,
+    path_of,
+)
+from replicax.core import arrays, nnx_graph
+from replicax.core.state_adapters import adapter_for
+from replicax.core.state_tree import StateTree, is_equinox_module
 from replicax.inputs.dataset import DistributedDataset
 from replicax.inputs.iterator import DistributedIterator
 from replicax.inputs.plain import from_plain, to_plain
-from replicax.variables.variable import Stateful, Variable, is_stateful
+from replicax.variables.variable import Variable, is_stateful
 
-# The item's name, then the keys down to one array. An int is a place in a list or tuple.
-ArrayPath: TypeAlias = tuple[str | int, ...]
-
-
-def array_name(path: ArrayPath) -> str:
-    """Orbax's name for an array, which is also that of its folder."""
-    return ".".join(map(str, path))
-
-
-def _keys(path: Iterable[Any]) -> ArrayPath:
-    return tuple(
-        key.idx
-        if isinstance(key, jax.tree_util.SequenceKey)
-        else jax.tree_util.keystr((key,), simple=True)
-        for key in path
-    )
+_PLAIN_TYPES = (*arrays.ARRAY_TYPES, jax.ShapeDtypeStruct, *NUMBER_TYPES)
 
 
 class ArraysItem:
-    """A Variable, an Optimizer, a KeyStream, or a pytree of them."""
+    """A tree of Variables, of objects that hold variables, or of plain arrays."""
 
     def __init__(self, name: str, value: Any) -> None:
-        self.name = name
-        self.variables = [
-            (variable, [path + _keys(inner) for inner in variable._structure.paths])
-            for path, variable in self._find((name,), value)
-        ]
-        for variable, _ in self.variables:
-            has_copies = any(layout.per_replica for layout in variable._storage.layouts)
-            if has_copies and variable.aggregation is VariableAggregation.NONE:
-                raise ValueError(
-                    f"Item {name!r} has a value on each replica and no aggregation, so there is "
-                    "no single value to save. Give the Variable an `aggregation`."
-                )
+        self.name, self.value = name, value
+        self.groups: list[ArrayGroup] = []
+        self.loose_arrays: list[jax.Array] = []  # Those that no object updates in place.
+        self._rebuilt = value
+        self._add_tree((name,), value, is_root=True)
 
-    def _find(self, path: ArrayPath, value: Any) -> Iterator[tuple[ArrayPath, Variable]]:
-        leaves, _ = jax.tree.flatten_with_path(value, is_stateful)
-        for keys, leaf in leaves:
-            if isinstance(leaf, Variable):
-                yield path + _keys(keys), leaf
-            elif isinstance(leaf, Stateful):
-                yield from self._find(path + _keys(keys), leaf.state_variables())
-            else:
-                fix = "Put other values in an `rx.Variable`, or give the class `state_variables()`."
-                if isinstance(leaf, DistributedDataset):
-                    fix = "Pass `iter(dataset)`, and take the batches from that iterator."
-                raise TypeError(
-                    f"Item {self.name!r}{jax.tree_util.keystr(keys)} is a {type(leaf).__name__}, "
-                    "but a checkpoint holds Variables, Optimizers, KeyStreams, and iterators with "
-                    f"`get_state` and `set_state`. {fix}"
-                )
-
-    @functools.cached_property
+    @property
     def types(self) -> dict[str, str]:
         """Each array's dtype and logical shape, by its name."""
-        return {
-            array_name(path): arrays.describe(layout.shape, layout.dtype)
-            for variable, paths in self.variables
-            for path, layout in zip(paths, variable._storage.layouts)
-        }
+        return {name: text for group in self.groups for name, text in group.types.items()}
 
     def check_fit(self, entry: Mapping[str, Any]) -> None:
         """Requires the arrays that the checkpoint lists for this item."""
         if (saved := entry.get("arrays")) is None:
             raise ValueError("it was saved as an iterator, but is now a Variable.")
+        types = self.types
         differences = [
             f"{name} is {saved.get(name, 'missing')} in the checkpoint and "
-            f"{self.types.get(name, 'missing')} here"
-            for name in saved | self.types
-            if saved.get(name) != self.types.get(name)
+            f"{types.get(name, 'missing')} here"
+            for name in saved | types
+            if saved.get(name) != types.get(name)
         ]
         if differences:
             more = f", and {len(differences) - 5} more differ" * (len(differences) > 5)
@@ -91,6 +58,78 @@ class ArraysItem:
                 f"{'; '.join(differences[:5])}{more}. Make the item as it was when it was saved, "
                 "or leave it out with `restore(items=[...])`."
             )
+
+    def restored_value(self, refilled: set[int]) -> Any:
+        """The value after a restore. `refilled` has the containers that other items have used."""
+        if self._rebuilt is self.value:
+            return self.value
+        return _refill(self.value, self._rebuilt, refilled)
+
+    def _add_tree(self, start: ArrayPath, tree: Any, is_root: bool) -> None:
+        state = StateTree.of(tree, lambda x: is_stateful(x) or adapter_for(x) is not None)
+        in_equinox, outer = state.enclosing(is_equinox_module), state.form.outer.num_leaves
+        plain: dict[int, ArrayPath] = {}
+        for i, (keys, leaf) in enumerate(zip(state.paths(), state.leaves)):
+            path = start + path_of(keys)
+            is_bare_number = leaf is tree and type(leaf) in NUMBER_TYPES
+            if issubclass(type(leaf), Variable):
+                self.groups.append(VariableArrays(path, leaf))
+            elif is_stateful(leaf):
+                self._add_tree(path, leaf.state_variables(), is_root=False)
+            elif adapter := adapter_for(leaf):
+                self._add_holders(path, adapter(leaf))
+            elif isinstance(leaf, _PLAIN_TYPES) and (is_root or i >= outer) and not is_bare_number:
+                plain[i] = path
+                self.loose_arrays += [leaf] * (i < outer and isinstance(leaf, jax.Array))
+            elif i < outer and in_equinox[i] is None and not nnx_graph.is_nnx_object(leaf):
+                raise self._refusal(keys, leaf)
+
+        def put_back(values: Mapping[int, Any]) -> None:
+            leaves, places = list(state.leaves), list(plain)
+            for number, value in values.items():
+                leaves[places[number]] = value
+            rebuilt = state.update(leaves)
+            if places[0] < outer:
+                self._rebuilt = rebuilt
+
+        if plain:
+            values = [state.leaves[i] for i in plain]
+            self.groups.append(PlainArrays(list(plain.values()), values, put_back))
+
+    def _add_holders(self, start: ArrayPath, tree: Mapping[str, Any]) -> None:
+        found: dict[int, tuple[ArrayPath, Any]] = {}
+        for keys, holder in jax.tree.leaves_with_path(dict(tree), lambda x: hasattr(x, "assign")):
+            found.setdefault(id(holder), (start + path_of(keys), holder))
+        paths, holders = [path for path, _ in found.values()], [x for _, x in found.values()]
+
+        def put_back(values: Mapping[int, Any]) -> None:
+            for number, value in values.items():
+                holders[number].assign(value)
+
+        self.groups.append(PlainArrays(paths, [holder.value for holder in holders], put_back))
+
+    def _refusal(self, keys: jax.tree_util.KeyPath, leaf: object) -> TypeError:
+        fix = "Put other values in an `rx.Variable`, or give the class `state_variables()`."
+        if isinstance(leaf, DistributedDataset):
+            fix = "Pass `iter(dataset)`, and take the batches from that iterator."
+        return TypeError(
+            f"Item {self.name!r}{jax.tree_util.keystr(keys)} is a {type(leaf).__name__}, but a "
+            "checkpoint holds Variables, Optimizers, KeyStreams, models, trees of arrays, and "
+            f"iterators with `get_state` and `set_state`. {fix}"
+        )
+
+
+def _refill(old: Any, new: Any, refilled: set[int]) -> Any:
+    """`new`, written into the dicts and lists at the top of `old`. None of them is used twice."""
+    if not isinstance(old, (MutableMapping, list)) or id(old) in refilled:
+        return new
+    refilled.add(id(old))
+    keys: Any = range(len(old)) if isinstance(old, list) else list(old)
+    for key in keys:
+        # Only a plain container is entered: others may make their children anew on each access.
+        is_plain = type(old) in (dict, list)
+        old[key] = _refill(old[key], new[key], refilled) if is_plain else new[key]
+    return old
 
 
 class IteratorItem:
@@ -143,12 +182,14 @@ def checked_items(items: Any) -> dict[str, Item]:
         has_state = all(hasattr(type(value), method) for method in ("get_state", "set_state"))
         is_iterator = has_state and not is_stateful(value)
         checked[name] = (IteratorItem if is_iterator else ArraysItem)(name, value)
-    _check_names(path for _, paths in variables_of(checked.values()) for path in paths)
+    _check_names(path for group in groups_of(checked) for path in group.paths)
     return checked
 
 
-def variables_of(items: Iterable[Item]) -> list[tuple[Variable, list[ArrayPath]]]:
-    return [each for item in items if isinstance(item, ArraysItem) for each in item.variables]
+def groups_of(items: Mapping[str, Item]) -> list[ArrayGroup]:
+    """All the items' arrays, in an order that is the same on all hosts."""
+    ordered = (items[name] for name in sorted(items))
+    return [group for item in ordered if isinstance(item, ArraysItem) for group in item.groups]
 
 
 def _check_names(paths: Iterable[ArrayPath]) -> None:

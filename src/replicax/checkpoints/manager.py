@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 
 from replicax.checkpoints import saving
-from replicax.checkpoints.items import checked_items, variables_of
+from replicax.checkpoints.items import ArraysItem, checked_items, groups_of
 from replicax.checkpoints.preemption import Watcher
+from replicax.checkpoints.staleness import TrackedItems
 from replicax.core import jax_compat
 from replicax.core.context import current
 from replicax.core.counts import require_count
 from replicax.core.hosts import Hosts
+from replicax.core.preemption_notice import PREEMPTED_STATUS
 from replicax.inputs.iterator import DistributedIterator
 from replicax.multihost.startup import current_hosts
 from replicax.variables.variable import Variable
@@ -56,7 +58,7 @@ class CheckpointManager:
         path = os.fspath(directory)
         self._directory = path if "://" in path else os.path.abspath(os.path.expanduser(path))
         self._hosts = _hosts_of(items)
-        self.items = dict(items)
+        self._items = TrackedItems(items)
         self._keep = None if max_to_keep is None else require_count("max_to_keep", max_to_keep, 1)
         self._own_step: int | None = None  # The step that this manager last saved or restored.
         self._sigterm = Watcher()
@@ -65,6 +67,15 @@ class CheckpointManager:
     def directory(self) -> str:
         """Where the checkpoints are. A local path is absolute."""
         return self._directory
+
+    @property
+    def items(self) -> dict[str, Any]:
+        """What is saved, by name. A functional tree is read from here, and restored to here."""
+        return self._items
+
+    @items.setter
+    def items(self, items: Mapping[str, Any]) -> None:
+        self._items = TrackedItems(items)
 
     @functools.cached_property
     def _folder(self) -> "Folder":
@@ -82,8 +93,10 @@ class CheckpointManager:
         """
         _require_no_trace("save")
         step, items = _checked_step(step), checked_items(self.items)
+        self._items.require_current(items, step)
         self.wait()
         saving.start(self._folder, step, items, self._hosts, self._keep)
+        self._items.remember(items, step)
         self._own_step = step
 
     def wait(self) -> None:
@@ -118,6 +131,12 @@ class CheckpointManager:
         chosen = checked_items({name: self.items[name] for name in names})
         self.wait()
         restored = restore(self._folder, step, chosen, self._hosts, is_partial=items is not None)
+        if restored is not None:
+            refilled: set[int] = set()
+            for name, item in chosen.items():
+                if isinstance(item, ArraysItem):
+                    self._items[name] = item.restored_value(refilled)
+            self._items.remember(checked_items({x: self._items[x] for x in chosen}), restored)
         self._own_step = restored if items is None else None
         return restored
 
@@ -141,6 +160,18 @@ class CheckpointManager:
         self.wait()
         return True
 
+    def exit_if_preempted(self, step: int) -> None:
+        """Like `save_if_preempted`, but then exits with status 143, which schedulers can retry.
+
+        Args:
+            step: The checkpoint's number.
+
+        Raises:
+            SystemExit: On all hosts, once the save is complete.
+        """
+        if self.save_if_preempted(step):
+            raise SystemExit(PREEMPTED_STATUS)
+
     def all_steps(self) -> list[int]:
         """Returns the steps of the complete checkpoints, oldest first, once any save has ended."""
         saving.join(self._folder)
@@ -162,9 +193,7 @@ class CheckpointManager:
 
 def _hosts_of(items: Any) -> Hosts:
     """The processes that hold the items between them. It checks the items too."""
-    variables = variables_of(checked_items(items).values())
-    owners = [variable._storage.owner for variable, _ in variables]
-    found = [owner.hosts for owner in owners if owner is not None]
+    found = [group.hosts for group in groups_of(checked_items(items)) if group.hosts]
     found += [item._hosts for item in items.values() if isinstance(item, DistributedIterator)]
     return max(found, key=lambda hosts: hosts.count) if found else current_hosts()
 

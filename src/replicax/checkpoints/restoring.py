@@ -7,8 +7,9 @@ from typing import Any
 
 from replicax.checkpoints.agreement import Agreement, cause_of
 from replicax.checkpoints.array_files import read_regions
+from replicax.checkpoints.array_groups import array_name
 from replicax.checkpoints.folder import OLDER, Folder
-from replicax.checkpoints.items import ArraysItem, Item, IteratorItem, array_name
+from replicax.checkpoints.items import ArraysItem, Item, IteratorItem
 from replicax.core.hosts import Hosts
 from replicax.core.key_bits import bits_type
 from replicax.inputs.iterator import DistributedIterator
@@ -79,13 +80,19 @@ class _Restoration:
                 raise ValueError(f"it was saved, but is not among this manager's items. {fix}")
 
     def _load(self, item: ArraysItem) -> None:
-        for variable, paths in item.variables:
+        for group in item.groups:
+            paths = group.paths
             try:
                 stores = self._files.open(map(array_name, paths))
-                for store, layout, path in zip(stores, variable._storage.layouts, paths):
-                    if (store.shape, store.dtype.numpy_dtype) != bits_type(layout):
+                for store, layout, path in zip(stores, group.layouts, paths):
+                    if (
+                        store.shape != bits_type(layout)[0]
+                        or store.dtype.numpy_dtype != bits_type(layout)[1]
+                    ):
                         raise ValueError(f"{array_name(path)} has another shape or dtype")
-                self.changes.append(variable._storage.load(functools.partial(read_regions, stores)))
+                self.changes.append(
+                    group.load(functools.partial(read_regions, stores), range(len(paths)))
+                )
             except ValueError as error:
                 raise ValueError(
                     f"a file is damaged or unreadable ({cause_of(error)}). {OLDER}"

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from replicax.checkpoints.agreement import Agreement, cause_of
-from replicax.checkpoints.items import ArraysItem, Item, IteratorItem, variables_of
+from replicax.checkpoints.items import ArraysItem, Item, IteratorItem, groups_of
 from replicax.core.hosts import Hosts
 from replicax.variables.storage import state_lock
 
@@ -34,7 +34,8 @@ class _Save(threading.Thread):
         self._agreement = Agreement(hosts, f"save {sorted(items)} as step {step} in {folder.path}")
         self._files = folder.draft_arrays(step)
         self.error: Exception | None = None
-        variables = variables_of(item for _, item in sorted(items.items()))
+        hosts.verify_arguments()
+        groups = groups_of(items)
         iterators = [item for item in items.values() if isinstance(item, IteratorItem)]
 
         def prepare() -> dict[str, Any]:
@@ -53,9 +54,9 @@ class _Save(threading.Thread):
             else {"per_host": item.is_per_host, "states": [each[name] for each in states]}
             for name, item in items.items()
         }
-        self._paths = [path for _, paths in variables for path in paths]
+        self._paths = [path for group in groups for path in group.paths]
         with state_lock:  # All are of one moment, also while another thread trains.
-            self._snapshots = [v._storage.snapshot(hosts, i) for i, (v, _) in enumerate(variables)]
+            self._snapshots = [group.snapshot(hosts, i) for i, group in enumerate(groups)]
 
     def begin(self) -> None:
         """Orbax's part stays on this thread: it starts others, which an exiting Python refuses."""
