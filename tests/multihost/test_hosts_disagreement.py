@@ -121,6 +121,7 @@ CASES = {
     reduce_another_way: r"worker 0: reduce SUM.*\n  worker 1: reduce MAX",
     run_other_steps: r"worker 0: run train .*\n  worker 1: run evaluate",
     run_other_lambdas: r"worker 0: run <lambda> of line.*\n  worker 1: run <lambda> of line",
+    jit_with_other_constants: r"(?s)worker 0: run <lambda>.*worker 1: .*closed-over value",
     branch_inside_the_step: r"worker 0: run step .*\n  worker 1: run step",
     print_on_the_chief_beside_a_collective: r"(?s)worker 0: run step .*worker 1: .*jax.debug.print",
     reduce_a_constant_of_its_own: r"(?s)worker 0: .*worker 1: .*closed-over value",
