@@ -36,6 +36,7 @@ from .training.keys import KeyStream as KeyStream
 from .training.losses import compute_average_loss as compute_average_loss
 from .training.losses import scale_regularization_loss as scale_regularization_loss
 from .training.optimizer.optimizer import Optimizer as Optimizer
+from .training.pipeline import pipeline as pipeline
 from .variables.embedding import IndexedSlices as IndexedSlices
 from .variables.embedding import embedding_lookup as embedding_lookup
 from .variables.partitioners import FixedShardsPartitioner as FixedShardsPartitioner
@@ -45,6 +46,7 @@ from .variables.partitioners import MinSizePartitioner as MinSizePartitioner
 from .variables.partitioners import Partitioner as Partitioner
 from .variables.partitioners import fixed_size_partitioner as fixed_size_partitioner
 from .variables.placement import sharding_for as sharding_for
+from .variables.rules import RulePartitioner as RulePartitioner
 from .variables.scopes import AUTO_REUSE as AUTO_REUSE
 from .variables.scopes import get_variable as get_variable
 from .variables.scopes import get_variable_scope as get_variable_scope
@@ -59,6 +61,8 @@ if _typing.TYPE_CHECKING:
     from . import compat as compat
     from .auto import auto_strategy as auto_strategy
     from .checkpoints.manager import CheckpointManager as CheckpointManager
+    from .checkpoints.safetensors import load_safetensors as load_safetensors
+    from .checkpoints.safetensors import save_safetensors as save_safetensors
     from .cluster.resolvers import ClusterResolver as ClusterResolver
     from .cluster.resolvers import SimpleClusterResolver as SimpleClusterResolver
     from .cluster.resolvers import UnionResolver as UnionResolver
@@ -127,6 +131,8 @@ _ON_FIRST_USE = {
     "Report": ".explanation.report:Report",
     "MultiWorkerMirroredStrategy": ".strategies.multi_worker:MultiWorkerMirroredStrategy",
     "TPUStrategy": ".strategies.tpu:TPUStrategy",
+    "load_safetensors": ".checkpoints.safetensors:load_safetensors",
+    "save_safetensors": ".checkpoints.safetensors:save_safetensors",
     "CheckpointManager": ".checkpoints.manager:CheckpointManager",
     "CrossDeviceOps": ".compat:CrossDeviceOps",
     "HierarchicalCopyAllReduce": ".compat:HierarchicalCopyAllReduce",
