@@ -32,7 +32,31 @@ def summary(strategy, step, x, topology="v5e:16x16"):
         "variables": report.variable_bytes,
         "kinds": sorted({collective.kind for collective in report.collectives}),
         "fits": report.fits,
+        "flops": report.flops,
     }
+
+
+def scanned_on_a_model_axis():
+    rules = rx.RulePartitioner({"w": jax.P(None, "model")})
+    strategy = rx.MirroredStrategy(mesh={"data": -1, "model": 1}, variable_partitioner=rules)
+    params = strategy.place({"w": jax.ShapeDtypeStruct((5, 1024, 1024), jnp.float32)})
+
+    @strategy.jit
+    def step(params, x):
+        return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, params["w"])[0].sum()
+
+    rows, mesh = jax.ShapeDtypeStruct((8, 1024), jnp.float32), {"data": -1, "model": 4}
+    report = rx.explain(strategy, step, params, rows, topology="v5e:2x2", mesh=mesh)
+    largest = report.collectives[0]
+    return {"flops": report.flops, "calls": largest.count, "axes": largest.axes}
+
+
+def slices_of_a_mesh():
+    from jax.experimental import topologies
+
+    chips = topologies.get_topology_desc("v5e:2x4", "tpu", num_slices=2).devices
+    mesh = rx.TPUStrategy(devices=chips[::-1], mesh={"data": -1, "model": 4}).mesh
+    return [[chip.slice_index for chip in replica] for replica in mesh.devices]
 
 
 def main():
@@ -54,6 +78,7 @@ def main():
     abstract = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
     _w, step = trainer(rx.get_strategy(), abstract)
     found["too large"] = summary(rx.get_strategy(), step, np.ones((8, 1024)), "v5e:2x2")
+    found |= {"scanned": scanned_on_a_model_axis(), "slices": slices_of_a_mesh()}
     print(json.dumps(found))
 
 

@@ -54,7 +54,37 @@ def test_counts_loops_and_groups_and_leaves_out_what_is_unused():
     assert (found.kind, found.bytes, found.count, found.replicas) == ("all-reduce", 12, 5, 2)
 
 
+def test_lists_what_the_compiler_adds_for_a_model_axis_and_counts_scanned_products():
+    rules = rx.RulePartitioner({"w": jax.P(None, "model")})
+    strategy = rx.MirroredStrategy(mesh={"data": -1, "model": 1}, variable_partitioner=rules)
+    params = strategy.place({"w": jax.ShapeDtypeStruct((5, 16, 16), jnp.float32)})
+
+    def layer(x, w):
+        return jnp.tanh(x @ w), None
+
+    step = strategy.jit(lambda params, x: jax.lax.scan(layer, x, params["w"])[0].sum())
+    rows = jax.ShapeDtypeStruct((3, 16), jnp.float32)
+    report = rx.explain(strategy, step, params, rows, mesh={"data": 2, "model": 4})
+    assert (report.num_replicas, report.flops) == (2, 5 * 2 * 3 * (16 // 4) * 16)
+    largest = report.collectives[0]
+    assert (largest.kind, largest.axes, largest.replicas) == ("all-reduce", ("model",), 4)
+    assert (largest.type, largest.bytes, largest.count) == ("float32[3,16]", 3 * 16 * 4, 5)
+    assert largest.source == f"test_explain.py:{layer.__code__.co_firstlineno + 1} (layer)"
+    assert ("data",) in [collective.axes for collective in report.collectives]
+    assert "mesh data=2, model=4" in str(report) and "FLOPs" in report._repr_html_()
+
+
+def test_a_convolutions_padding_costs_nothing():
+    def step(x, kernel):
+        return jax.lax.conv(x, kernel, (2,), "SAME")
+
+    report = rx.explain(mirrored(1), step, np.ones((2, 3, 7), "f4"), np.ones((5, 3, 3), "f4"))
+    assert report.flops == 2 * 2 * 5 * 3 * (2 + 3 + 3 + 2)
+
+
 def test_bad_arguments():
+    with pytest.raises(ValueError, match="does not divide the devices"):
+        rx.explain(mirrored(2), abs, 1.0, mesh={"data": -1, "model": 4})
     with pytest.raises(ValueError, match="v5e:16x16"):
         rx.explain(mirrored(2), abs, 1.0, topology="big")
     with pytest.raises(TypeError, match="a strategy and then the step"):
@@ -86,7 +116,10 @@ def test_compiles_for_a_pod():
     size = 4 * (1024 * 1024 + 1024)
     assert found["mirrored"]["hosts"] == [256, 64]
     assert found["mirrored"]["variables"] > size > 50 * found["sharded"]["variables"]
-    assert found["sharded"]["kinds"] == ["all-gather", "reduce-scatter"]
+    assert found["sharded"]["kinds"] == ["all-reduce"]  # What a TPU makes of gathers this small.
+    assert found["mirrored"]["flops"] == 2 * 2 * 8 * 1024 * 1024
+    assert found["scanned"] == {"flops": 5 * 2 * 8 * 256 * 1024, "calls": 5, "axes": ["model"]}
+    assert found["slices"] == [[0] * 4] * 2 + [[1] * 4] * 2
     assert found["own mesh"]["replicas"] == 128
     assert found["too large"]["fits"] is False
     assert found["still runs"]

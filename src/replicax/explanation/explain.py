@@ -8,9 +8,12 @@ from typing import Any
 import jax
 
 from replicax.core.mesh import outside_user_mesh
+from replicax.core.named_mesh import AxisSizes
 from replicax.explanation.arguments import program_on
+from replicax.explanation.flops import count_flops
+from replicax.explanation.hlo import HloModule
 from replicax.explanation.report import Report
-from replicax.explanation.traffic import collectives_of
+from replicax.explanation.traffic import collectives_of, compiled_collectives
 from replicax.strategies.base import Strategy
 from replicax.tracing.cache import function_name
 from replicax.tracing.program import Program
@@ -19,9 +22,13 @@ from replicax.training.optimizer.backend import UpdateBackendFactory
 
 @outside_user_mesh
 def explain(
-    strategy: Strategy, fn: Callable[..., Any], *args: Any, topology: str | None = None
+    strategy: Strategy,
+    fn: Callable[..., Any],
+    *args: Any,
+    topology: str | None = None,
+    mesh: AxisSizes | None = None,
 ) -> Report:
-    """Returns a report of the memory and collectives of `fn(*args)`, compiled but not run.
+    """Compiles `fn(*args)` without running it, and reports what the compiler has made.
 
     Args:
         strategy: A synchronous strategy.
@@ -30,6 +37,11 @@ def explain(
             is allocated; such an argument has the shape that one replica sees.
         topology: A TPU pod such as "v5e:16x16", which you need not have. The Variables are laid out
             for the pod, and each replica's arguments keep their shapes.
+        mesh: Other sizes for the mesh's axes, such as `{"data": -1, "model": 8}`, to compare
+            layouts. By default the replicas take the pod's devices that the other axes leave.
+
+    Returns:
+        The memory, the arithmetic and the collectives on each device.
 
     >>> strategy = rx.MirroredStrategy(jax.devices()[:4])
     >>> def step(x):
@@ -48,11 +60,11 @@ def explain(
             f"`explain` is for synchronous strategies, but got {strategy!r}. A worker runs the "
             "step as `rx.OneDeviceStrategy` does, so explain it under that."
         )
-    if topology is None:
+    if topology is None and mesh is None:
         program = program_on(None, strategy, fn, args)
         device = strategy.extended.worker_devices[0]
     else:
-        pod = pods.pod_replicas(topology, strategy._replicas)
+        pod = pods.replicas_for(topology, mesh, strategy._replicas)
         program, device = program_on(pod, strategy, fn, args), pod.grid.flat[0]
     return _report(function_name(fn), program, pods.capacity_bytes(device, topology is None))
 
@@ -67,17 +79,23 @@ def _report(name: str, program: Program, capacity: int | None) -> Report:
     written, read, inputs = program.input_types()
     traced = program.traced()
     try:
-        memory: Any = traced.lower().compile().memory_analysis()
+        compiled = traced.lower().compile()
+        memory: Any = compiled.memory_analysis()
         temporaries = memory.temp_size_in_bytes
         outputs = max(memory.output_size_in_bytes - memory.alias_size_in_bytes, 0)
         held = memory.argument_size_in_bytes  # With the device's padding.
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        temporaries, outputs, held = None, 0, 0
+        temporaries, outputs, held, flops = None, 0, 0, None
         notes.append(f"The compiler says: {str(error).splitlines()[0]}")
-    if replicas.other_axes:
-        notes.append(f"Not listed: what the compiler adds for the axes {replicas.other_axes}.")
+        collectives = collectives_of(traced.jaxpr, replicas)
+        notes.append("So only the step's own collectives are listed, and none of the compiler's.")
+    else:
+        module = HloModule(compiled.as_text() or "")
+        collectives, (flops, left_out) = compiled_collectives(module, replicas), count_flops(module)
+        if left_out:
+            notes.append(f"The FLOPs leave out the kernels {left_out}.")
     input_bytes, devices = _bytes_per_device(inputs), list(replicas.grid.flat)
     report = Report(
         step=name,
@@ -90,7 +108,9 @@ def _report(name: str, program: Program, capacity: int | None) -> Report:
         output_bytes=outputs,
         temporary_bytes=temporaries,
         capacity_bytes=capacity,
-        collectives=collectives_of(traced.jaxpr, replicas),
+        collectives=collectives,
+        flops=flops,
+        mesh_shape=dict(replicas.mesh.shape),
         notes=tuple(notes),
     )
     if report.fits is False and program.memory_advice:

@@ -1,19 +1,14 @@
 """TPU pods that exist only for the compiler."""
 
 import functools
-import math
 import os
 import re
-from collections.abc import Sequence
-
-import numpy as np
-from jax.sharding import Mesh
+from collections.abc import Mapping, Sequence
 
 from replicax.cluster import hardware
 from replicax.core.devices import Device
 from replicax.core.mesh import ReplicaMesh
-from replicax.core.named_mesh import in_chip_order
-from replicax.strategies.tpu import TPUStrategy
+from replicax.core.named_mesh import AxisSizes, mesh_of
 
 # Gigabytes on each JAX device, as Google lists them for each generation.
 _CAPACITY = {"TPU v2": 8, "TPU v3": 16, "TPU v4": 32, "TPU v5 lite": 16, "TPU v5": 95}
@@ -27,21 +22,21 @@ def capacity_bytes(device: Device, is_real: bool) -> int | None:
     return gigabytes and gigabytes * 10**9
 
 
-def pod_replicas(topology: str, like: ReplicaMesh) -> ReplicaMesh:
-    """Replicas on the pod. The mesh's other axes keep their sizes, and replicas take the rest."""
-    devices = pod_devices(topology)
-    if like.mesh.axis_names == (like.axis_name,):
-        return TPUStrategy(devices=devices, axis_name=like.axis_name)._replicas
-    sizes = dict(like.mesh.shape)
-    fixed = math.prod(size for axis, size in sizes.items() if axis != like.axes[0])
-    if len(devices) % fixed:
-        raise ValueError(
-            f"The {len(devices)} devices of {topology!r} do not divide by the mesh's other axes, "
-            f"which need {fixed}. Choose a larger topology."
+def replicas_for(topology: str | None, sizes: AxisSizes | None, like: ReplicaMesh) -> ReplicaMesh:
+    """Replicas on the pod, or else on the devices of `like`.
+
+    With no `sizes`, the mesh's other axes keep theirs, and the replicas take the rest.
+    """
+    if not isinstance(sizes, Mapping | None):
+        raise TypeError(
+            f"`mesh` must be sizes such as {{'data': -1, 'model': 8}}, not {sizes!r:.80}."
         )
-    sizes[like.axes[0]] = len(devices) // fixed
-    mesh = Mesh(np.reshape(in_chip_order(devices), list(sizes.values())), like.mesh.axis_names)
-    return TPUStrategy(mesh=mesh, axis_name=like.axis_name)._replicas
+    devices = list(like.mesh.devices.flat) if topology is None else pod_devices(topology)
+    if sizes is None:
+        sizes = {**like.mesh.shape, like.axes[0]: -1}
+    mesh = mesh_of(sizes, devices)
+    has_axes = set(like.axes) <= set(mesh.axis_names)
+    return ReplicaMesh(mesh, like.axis_name if has_axes else mesh.axis_names[0])
 
 
 def pod_devices(topology: str) -> Sequence[Device]:

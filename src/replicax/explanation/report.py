@@ -9,14 +9,15 @@ from replicax.core.html import format_bytes
 
 @dataclasses.dataclass(frozen=True)
 class Collective:
-    """One collective of the step, as one replica sees it."""
+    """One collective of the step, as one device sees it."""
 
     kind: str  # Such as "all-reduce".
     type: str  # Of the larger of its input and its result, such as "float32[8,4]".
-    bytes: int  # Of that array.
+    bytes: int  # Of that array. If the compiler has merged others in, as in "int32[4] +2", of all.
     count: int  # Calls in one step. A `while_loop` counts as one pass, and each branch of a `cond`.
-    replicas: int  # In each group that exchanges data.
-    source: str
+    replicas: int  # The devices in each group that exchanges data.
+    source: str  # Empty where the compiler has kept no line.
+    axes: tuple[str, ...] = ()  # Those of the mesh along which a group lies.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -35,6 +36,9 @@ class Report:
     capacity_bytes: int | None  # None where it is not known, as on a CPU.
     collectives: tuple[Collective, ...]
     notes: tuple[str, ...] = ()
+    # Of one device's matrix products and convolutions. None if the compiler ran out of memory.
+    flops: int | None = None
+    mesh_shape: dict[str, int] = dataclasses.field(default_factory=dict, hash=False)
 
     @property
     def total_bytes(self) -> int:
@@ -57,10 +61,11 @@ class Report:
     @property
     def heading(self) -> str:
         """The step and its devices, in one line."""
+        axes = ", ".join(f"{name}={size}" for name, size in self.mesh_shape.items())
         return (
             f"{self.step} on {self.num_devices} x {self.device_kind}: {self.num_replicas} "
             f"replica(s) on {self.num_hosts} host(s)"
-        )
+        ) + f", mesh {axes}" * (len(self.mesh_shape) > 1)
 
     @property
     def verdict(self) -> str:
@@ -84,13 +89,21 @@ class Report:
         }
         return {name: size for name, size in parts.items() if size is not None}
 
+    def _totals(self) -> list[str]:
+        traffic = f"Collectives: {format_bytes(self.collective_bytes)} per device and step"
+        if self.flops is None:
+            return [traffic]
+        return [f"Arithmetic: {self.flops:.3g} FLOPs per device and step", traffic]
+
     def __str__(self) -> str:
         lines = [self.heading, f"Memory: {self.verdict}"]
         lines += [f"  {name:<12}{format_bytes(size):>9}" for name, size in self.memory.items()]
-        lines.append(f"Collectives: {format_bytes(self.collective_bytes)} per replica and step")
+        lines += self._totals()
         width = max((len(c.type) for c in self.collectives), default=0)
+        axes_width = max((len(",".join(c.axes)) for c in self.collectives), default=0)
         lines += [
-            f"  {c.count:>4} x {c.kind:<15}{c.type:<{width}} {format_bytes(c.bytes):>9}  {c.source}"
+            f"  {c.count:>4} x {c.kind:<15}{c.type:<{width}} {format_bytes(c.bytes):>9}  "
+            f"{','.join(c.axes):<{axes_width}}  {c.source}".rstrip()
             for c in self.collectives
         ]
         return "\n".join([*lines, *self.notes])
@@ -109,11 +122,18 @@ class Report:
         parts = [html.note(self.verdict), html.table(("memory", "", ""), memory)]
         largest = sorted(self.collectives, key=lambda c: -c.bytes * c.count)[: html.MOST_ROWS]
         if largest:
-            columns = ("collective", "calls", "type", "size", "from")
+            columns = ("collective", "calls", "type", "size", "along", "from")
             rows = [
-                (c.kind, c.count, html.code(c.type), format_bytes(c.bytes), html.code(c.source))
+                (
+                    c.kind,
+                    c.count,
+                    html.code(c.type),
+                    format_bytes(c.bytes),
+                    ", ".join(c.axes),
+                    html.code(c.source),
+                )
                 for c in largest
             ]
             parts.append(html.table(columns, rows, len(self.collectives)))
-        traffic = f"Collectives: {format_bytes(self.collective_bytes)} per replica and step"
-        return html.card("Report", self.heading, *parts, *map(html.note, (traffic, *self.notes)))
+        notes = map(html.note, (*self._totals(), *self.notes))
+        return html.card("Report", self.heading, *parts, *notes)
