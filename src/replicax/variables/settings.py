@@ -24,7 +24,8 @@ def _makes_transformation(caller: FrameType) -> bool:
     package, *modules = caller.f_globals.get("__name__", "").split(".")
     if package != "optax" or not modules or modules[0] in _COMPUTING:
         return False
-    return not caller.f_code.co_name.startswith(("update", "_update", "schedule", "<"))
+    name = caller.f_code.co_name
+    return name != "schedule" and not name.startswith(("update", "_update", "<"))
 
 
 def _put_off(name: str) -> Callable[..., Any]:
