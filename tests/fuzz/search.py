@@ -9,6 +9,7 @@ import secrets
 import sys
 import time
 import traceback
+import warnings
 
 # As in the tests, LLVM's optimizer is off: tiny arrays do not repay it.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
@@ -53,6 +54,7 @@ def main():
     options = parser.parse_args()
     first = secrets.randbelow(10**9) if options.first is None else options.first
     faulthandler.enable()
+    warnings.simplefilter("error", UserWarning)  # No case gives cause for one.
     rx.set_cpu_device_count(8)
     jax.config.update("jax_numpy_rank_promotion", "raise")
     return 1 if search(options.seeds or itertools.count(first), 60 * options.minutes) else 0

@@ -135,6 +135,7 @@ def pmean(x):
         (pmean, False),
         (lambda x: total(x) / 7, False),
         (lambda x: total(x / 4), False),
+        (lambda x: lax.pmean(lax.psum_scatter(jnp.tile(x, 4), "i", tiled=True), "i"), False),
     ],
 )
 def test_a_mean_over_replicas_is_known_by_its_operations_and_not_by_a_name(fn, is_mean):

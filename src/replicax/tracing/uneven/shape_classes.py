@@ -131,21 +131,39 @@ def _require_same_results(traces: Sequence[Trace], labels: Sequence[str]) -> Non
             )
 
 
+class _MeanFinder(jaxprs.Dataflow[int]):
+    """A fact is 1 for a replica's own data, n for a sum of n replicas' data, and otherwise 0."""
+
+    def __init__(self, replicas: ReplicaMesh) -> None:
+        self._replicas, self.found = replicas, False
+
+    def join(self, facts: Sequence[int]) -> int:
+        return 1 if 1 in facts else max(facts, default=0)
+
+    def transfer(self, eqn: jex.JaxprEqn, operands: list[int], control: int) -> list[int]:
+        name, fact = eqn.primitive.name, int(1 in operands)
+        if jaxprs.is_collective(eqn, self._replicas.axes):
+            fact = self._terms(eqn) if name == "psum" and fact else 0
+        elif name == "convert_element_type":
+            fact = operands[0]
+        elif name == "div" and isinstance(divisor := eqn.invars[1], jex.Literal):
+            self.found |= operands[0] > 1 and bool(divisor.val == operands[0])
+        return [fact] * len(eqn.outvars)
+
+    def _terms(self, psum: jex.JaxprEqn) -> int:
+        if groups := psum.params["axis_index_groups"]:
+            return len(groups[0])
+        return math.prod(self._replicas.mesh.shape.get(axis, 1) for axis in jaxprs.named_axes(psum))
+
+
 def uses_pmean(trace: Trace, replicas: ReplicaMesh) -> bool:
-    """Whether it divides a `psum` by the number of its terms, which is all that `pmean` does."""
-    terms: dict[object, int] = {}
-    for eqn in jaxprs.all_equations(trace.jaxpr):
-        name, (x, y, *_) = eqn.primitive.name, [*eqn.invars, None, None]
-        count = terms.get(x) if isinstance(x, jex.Var) else None
-        if name == "psum" and jaxprs.is_collective(eqn, replicas.axes):
-            groups = eqn.params["axis_index_groups"]
-            sizes = [replicas.mesh.shape.get(axis, 1) for axis in jaxprs.named_axes(eqn)]
-            terms.update(dict.fromkeys(eqn.outvars, len(groups[0]) if groups else math.prod(sizes)))
-        elif count and name == "convert_element_type":
-            terms[eqn.outvars[0]] = count
-        elif count and name == "div" and isinstance(y, jex.Literal) and y.val == count:
-            return True
-    return False
+    """Whether it divides a `psum` of the replicas' own data by its count, as `pmean` does.
+
+    An optimizer's mean over the shards of a summed gradient is not such a mean.
+    """
+    finder = _MeanFinder(replicas)
+    finder.run(trace.jaxpr, [1] * len(trace.jaxpr.in_avals), 0)
+    return finder.found
 
 
 def trace_uneven(
