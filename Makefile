@@ -7,7 +7,7 @@ PYTEST_ARGS ?= -n 2
 
 export TPU_SKIP_MDS_QUERY := 1
 
-.PHONY: demo test test-quick test-cluster smoke gpu-wheels gpu-check lint docs notebooks wheel bench clean
+.PHONY: demo fuzz test test-quick test-cluster smoke gpu-wheels gpu-check lint docs notebooks wheel bench clean
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/replicax demo $(ARGS)
@@ -46,6 +46,10 @@ gpu-check:
 		$(PYTHON) -m pip install --quiet --no-index --no-deps --target .venv/gpu .wheels/*.whl; fi
 	PYTHONPATH="$(CURDIR)/src:$(CURDIR)/.venv/gpu$${PYTHONPATH:+:$$PYTHONPATH}" \
 		$(PYTHON) -m benchmarks.gpu_check $(ARGS)
+
+# Random steps against plain JAX, for 20 minutes or with ARGS="--minutes 5".
+fuzz: $(DEV)/installed
+	PYTHONPATH=tests $(DEV)/bin/python -m fuzz.search $(ARGS)
 
 lint: $(DEV)/installed
 	$(DEV)/bin/ruff check .
