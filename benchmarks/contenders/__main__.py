@@ -15,8 +15,9 @@ def serve(workload, job, answers):
     for line in sys.stdin:
         name, steps = json.loads(line)
         if name not in trainers:
-            module = importlib.import_module(f"{__package__}.{CONTENDERS[name].module}")
-            trainers[name] = getattr(module, name)(workload, job)
+            file, _, function = name.rpartition(".")  # One that is not listed names its module.
+            module = importlib.import_module(f"{__package__}.{file or CONTENDERS[name].module}")
+            trainers[name] = getattr(module, function)(workload, job)
         trainer = trainers[name]
         start = time.perf_counter()
         for _ in range(steps):
