@@ -63,7 +63,7 @@ class LazyUpdate:
         jaxpr, consts = jax_compat.open_jaxpr(self._jaxpr)
         inputs = iter(jaxpr.invars)
         gradient_vars = [None if g is None else next(inputs) for g in gradients]
-        slots = [_Slot(*each) for each in zip(inputs, jaxpr.outvars, owners)]
+        slots = [_HeldArray(*each) for each in zip(inputs, jaxpr.outvars, owners)]
         arguments = {v for v, x in zip(jaxpr.constvars, consts) if isinstance(x, jax.core.Tracer)}
         rules = {}
         for table in candidates:
@@ -96,7 +96,7 @@ class LazyUpdate:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Slot:
+class _HeldArray:
     """A parameter or an array of state, before and after the update."""
 
     old: jex.Var
@@ -127,7 +127,7 @@ def _vars(atoms: Sequence[Any]) -> list[jex.Var]:
 class _RowTracker:
     """Follows one table's rows, and finds how to run each operation on only some of them."""
 
-    def __init__(self, gradient: jex.Var, slots: Sequence[_Slot]) -> None:
+    def __init__(self, gradient: jex.Var, slots: Sequence[_HeldArray]) -> None:
         self._slots, self._length = slots, jaxprs.shape_of(gradient)[0]
         # The values that have an entry for each row, and the dimension along which they do.
         self.cuts = dict.fromkeys([gradient, *(slot.old for slot in slots)], _ROWS)
@@ -214,7 +214,7 @@ class _RowTracker:
 def _keeps_running_statistics(
     jaxpr: jex.Jaxpr,
     gradient: jex.Var,
-    slots: Sequence[_Slot],
+    slots: Sequence[_HeldArray],
     table: int,
     with_rows: Collection[jex.Var],
     arguments: Collection[jex.Var],
@@ -264,7 +264,7 @@ def _descendants(
 
 
 def _versions(
-    slot: _Slot, makers: dict[jex.Var, jex.JaxprEqn], from_gradient: Collection[jex.Var]
+    slot: _HeldArray, makers: dict[jex.Var, jex.JaxprEqn], from_gradient: Collection[jex.Var]
 ) -> list[Any]:
     """The slot's new value, and then what it is a cast of, or replaces for a bad gradient."""
     chain = [slot.new]

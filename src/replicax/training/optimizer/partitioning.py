@@ -81,7 +81,7 @@ def whole_type(x: Any) -> Any:
     return None if x is None else jax.ShapeDtypeStruct(x.shape, x.dtype)
 
 
-class _Agreement:
+class _ValuesMixedWithShards:
     """Collects all that is mixed with shards, for the step's check to prove equal on all replicas.
 
     The check cannot tell later: the results are shards, and differ in any case. Python values and
@@ -133,7 +133,7 @@ class _Interpreter:
     def __init__(self, replicas: ReplicaMesh) -> None:
         self._replicas = replicas
         self._wholes: dict[LocalShard | _PartialSum, jax.Array] = {}
-        self.agreement = _Agreement()
+        self.agreement = _ValuesMixedWithShards()
 
     def run(self, jaxpr: jax_compat.AnyJaxpr, inputs: Sequence[Any]) -> list[Any]:
         return jaxprs.evaluate(jaxpr, inputs, self._rule)
