@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 import pytest
-from keras_models import BATCH, batches, classifier, data, devices_of, state_of
+from jax.sharding import PartitionSpec as P
+from keras_models import BATCH, batches, classifier, compiled, data, devices_of, layers, state_of
 from tools import assert_close, mirrored
 
 import replicax as rx
@@ -85,6 +86,34 @@ def test_sharded_weights_and_slots_with_several_steps_per_execution():
     assert shard_shape(model.weights[-1]) == (3,), "A length that does not divide stays whole."
     assert shard_shape(model.layers[2].variables[0]) == (2,), "So does a seed."
     assert_close(model.predict_on_batch(X[:3]), on_one_device()[0].predict_on_batch(X[:3]))
+
+
+def test_rules_on_a_model_that_fit_builds_from_a_distributed_dataset():
+    rules = rx.RulePartitioner({"hidden/kernel": P("data", "model")})
+    mesh = jax.make_mesh((4, 2), ("data", "model"))
+    strategy = rx.MirroredStrategy(mesh=mesh, axis_name="data", variable_partitioner=rules)
+    keras.utils.set_random_seed(0)
+    with strategy.scope():
+        model = keras.Sequential(layers())
+    dataset = strategy.distribute_dataset(batches(X, Y))
+    assert_close(train(compiled(model), dataset), on_one_device()[1])
+    assert shard_shape(model.weights[0]) == shard_shape(model.optimizer.momentums[0]) == (1, 4)
+    assert devices_of(model) == {8}
+    with pytest.raises(ValueError, match="`y` cannot be passed beside it"):
+        model.fit(dataset, Y)
+    with pytest.raises(ValueError, match="built outside any scope"):
+        on_one_device()[0].fit(dataset)
+
+
+def test_bad_data_loses_no_weight():
+    with mirrored(2).scope():
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+    model.predict_on_batch(X[:2])
+    model.set_weights(weights := [np.full((4, 1), 2.0), np.ones(1)])
+    for good_batches in (0, 1):
+        with pytest.raises(ValueError, match="shape"):
+            model.predict((x for x in [(X[:2],)] * good_batches + [(X[:2, :3],)]), verbose=0)
+        assert_close(model.get_weights(), weights)
 
 
 def test_each_kind_of_data():

@@ -48,7 +48,7 @@ def _job(folder):
     found["history"] = _train(model, best, log, stop)
     found["state"], found["best"] = state_of(model), float(best.best)
     found["shard"] = model.weights[0].value.addressable_shards[0].data.shape
-    x, _ = data()
+    x, y = data()
     found["predictions"] = model.predict(x, BATCH, verbose=0)
 
     model.save(f"{folder}/model.keras")
@@ -58,6 +58,12 @@ def _job(folder):
         model.save(f"{folder}/no such folder/model.keras")
     except OSError as error:
         found["error"] = str(error)
+
+    with rx.CheckpointManager(f"{folder}/0/managed", {"model": model}) as manager:
+        manager.save(1)
+        model.train_on_batch(x[:8], y[:8])
+        manager.restore()
+    found["restored"] = state_of(model)
 
     with contextlib.suppress(InterruptedError):
         _train(model, backup, Crash())
@@ -117,6 +123,7 @@ def test_the_chief_alone_writes_and_all_can_read_at_once(outcomes, folder):
         ]
         assert_close(*zip(*pairs), 0, 0)
         assert_close(*found["backup"], 0, 0)
+        assert_close(found["restored"], found["state"], 0, 0)
         assert found["resumed"] == 1 and "no such folder" in found["error"]
 
 

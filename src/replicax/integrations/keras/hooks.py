@@ -2,8 +2,10 @@
 
 import keras
 
+from replicax.core import state_adapters
 from replicax.integrations.keras import (
     batches,
+    checkpoint_items,
     datasets,
     files,
     gathering,
@@ -46,3 +48,4 @@ HOOKS = (
 def install() -> None:
     for hook, wrapper in HOOKS:
         hook.wrap(wrapper)
+    state_adapters.register(checkpoint_items.is_keras_object, checkpoint_items.variables_of)

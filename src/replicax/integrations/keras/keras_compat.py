@@ -118,6 +118,15 @@ def sync_variables(model: keras.Model) -> None:
     model.state_sync()
 
 
+def read_state_and_keep_it(model: keras.Model, parts: dict[str, bool]) -> ModelState:
+    """Keras would empty the variables, and so lose the weights if the first step raised.
+
+    Keeping them costs no memory in a compiled step, to which the arrays are donated.
+    """
+    model._jax_state = None  # That of an earlier call must never be synced again.
+    return READ_STATE.original(model, **{**parts, "purge_model_variables": False})
+
+
 def note_checkpoint(
     callback: keras.callbacks.ModelCheckpoint, epoch: int, batch: int | None, logs: Any
 ) -> None:

@@ -40,7 +40,12 @@ def call_model(original: Callable[..., Any], model: keras.Model, *args: Any, **k
     with ownership.during(call), _without_keras_distribution():
         if not getattr(getattr(model, "optimizer", None), "built", True):
             weights.place_variables(model, strategy)  # Before the slots copy the weights' layouts.
-        return outside_user_mesh(original)(model, *args, **kwargs)
+        try:
+            return outside_user_mesh(original)(model, *args, **kwargs)
+        except BaseException:
+            if call.has_begun:  # After an error, `evaluate` and `predict` would lose the weights.
+                keras_compat.sync_variables(model)
+            raise
 
 
 @contextlib.contextmanager
@@ -79,7 +84,9 @@ def read_state(original: Callable[..., ModelState], model: keras.Model, **parts:
     if call is not None and not call.has_begun:
         call.has_begun = True
         weights.place_variables(model, call.strategy)
-    return original(model, **parts)
+    if call is None or call.strategy is None:
+        return original(model, **parts)
+    return keras_compat.read_state_and_keep_it(model, parts)
 
 
 def make_function(

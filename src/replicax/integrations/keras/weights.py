@@ -17,6 +17,8 @@ from replicax.variables.partitioners import PathPartitioner
 from replicax.variables.placement import choose_layout
 
 _CONSTANT_INITIALIZERS = (keras.initializers.Zeros, keras.initializers.Ones)
+# Normalization's statistics become constants of the step, which must be whole on each host.
+_NEVER_SHARDED = (keras.Metric, keras.random.SeedGenerator, keras.layers.Normalization)
 
 
 def _give_layout(variable: keras.Variable, strategy: Strategy, creator: type) -> StrategyLayout:
@@ -26,7 +28,7 @@ def _give_layout(variable: keras.Variable, strategy: Strategy, creator: type) ->
     are factored moments and the like, which a rule for that weight would not fit.
     """
     partitioner = strategy._variable_partitioner
-    if issubclass(creator, keras.Metric | keras.random.SeedGenerator) or (
+    if issubclass(creator, _NEVER_SHARDED) or (
         issubclass(creator, keras.Optimizer) and isinstance(partitioner, PathPartitioner)
     ):
         partitioner = None
