@@ -35,12 +35,13 @@ def items(strategy, tmp_path):
 
 def test_any_file_cut_short_changed_or_lost(items, tmp_path):
     manager = rx.CheckpointManager(tmp_path, items)
-    files = [p for p in tmp_path.rglob("*") if p.is_file() and p.name != "commit_success.txt"]
-    assert len(files) == 9
+    files = [p for p in tmp_path.rglob("*") if p.is_file()]
+    assert len(files) == 10
     for path in files:
         name = "'first'" if "/default/first/" in str(path) else "'second'"
         whole = path.read_bytes()
-        for damaged in (whole[: len(whole) // 2], b"", bytes([whole[0] ^ 1]) + whole[1:], None):
+        flipped = [whole[:i] + bytes([whole[i] ^ 1]) + whole[i + 1 :] for i in (0, len(whole) // 2)]
+        for damaged in (whole[: len(whole) // 2], b"", *flipped, None):
             path.unlink() if damaged is None else path.write_bytes(damaged)
             with pytest.raises(ValueError, match=f"{name}.*damaged") as caught:
                 manager.restore()
@@ -80,9 +81,17 @@ def test_an_item_of_another_kind(items, tmp_path):
         rx.CheckpointManager(tmp_path, items | {"first": items["data"]}).restore()
 
 
+def test_whole_files_in_each_others_place(items, tmp_path):
+    rx.CheckpointManager(tmp_path / "other", items).save(1)
+    rx.CheckpointManager(tmp_path / "other", items).wait()
+    (tmp_path / "other/1/default/first/c/0").replace(tmp_path / "1/default/first/c/0")
+    with pytest.raises(ValueError, match="'first'.*other values"):
+        rx.CheckpointManager(tmp_path, items).restore()
+
+
 def test_a_newer_format(items, tmp_path):
-    (tmp_path / "1" / "replicax.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(ValueError, match="'first'.*version 2.*Upgrade"):
+    (tmp_path / "1" / "replicax.json").write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(ValueError, match="'first'.*version 3.*Upgrade"):
         rx.CheckpointManager(tmp_path, items).restore()
 
 

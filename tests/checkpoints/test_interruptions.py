@@ -31,7 +31,7 @@ def restored(directory, size):
 def test_sigkill_at_20_random_moments(tmp_path):
     done = run(
         """
-        import replicax.checkpoints.restoring  # Once, before any thread, for all forks.
+        import replicax.checkpoints.restoring, replicax.checkpoints.saving  # Once, for all forks.
 
         def save_for_ever(report):
             rx.set_cpu_device_count(2)
@@ -69,7 +69,7 @@ def test_sigkill_at_20_random_moments(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     cut_short, entries = map(int, done.stdout.split())
-    assert cut_short >= 5 and entries <= 2
+    assert cut_short >= 5 and entries <= 4  # With a draft, the token and a probe of renaming.
 
 
 @pytest.mark.slow

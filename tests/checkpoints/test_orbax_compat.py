@@ -45,27 +45,23 @@ def test_orbax_gives_its_files_the_same_names(step):
 
 
 def test_the_step_file_names_the_handler_as_orbax_does(step, tmp_path):
-    orbax_compat.write_step_file(epath.Path(tmp_path))
+    (tmp_path / orbax_compat.STEP_FILE).write_bytes(orbax_compat.step_file())
     ours, theirs = (json.loads((x / orbax_compat.STEP_FILE).read_text()) for x in (tmp_path, step))
     assert ours["item_handlers"] == theirs["item_handlers"]
 
 
 def test_orbax_does_not_list_an_unfinished_step(tmp_path):
-    for name in "1", f"2{orbax_compat.UNFINISHED_SUFFIX}":
+    for name in "1", f"2{orbax_compat.UNFINISHED_SUFFIX}-0123abcd", "3.replicax-0123abcd":
         (tmp_path / name).mkdir()
         (tmp_path / name / orbax_compat.COMMIT_FILE).touch()
     assert ocp.utils.checkpoint_steps(tmp_path) == [1]
 
 
-def test_a_local_folder_commits_by_rename(tmp_path):
-    assert orbax_compat.commits_by_rename(epath.Path(tmp_path))
-
-
 def test_orbax_reads_an_array_that_is_written_after_the_structure(tmp_path):
     folder, w = epath.Path(tmp_path), TREE["layer"]["w"]
-    orbax_compat.write_structure(folder, {"layer": {"w": orbax_compat.ArrayLeaf()}})
-    assert not (folder / "layer.w").exists()
-    spec = orbax_compat.array_spec(folder, "layer.w")
+    tree = {"layer": {"w": orbax_compat.ArrayLeaf()}}
+    (folder / "_METADATA").write_bytes(orbax_compat.tree_file(tree))
+    spec = orbax_compat.array_spec({"driver": "file", "path": f"{folder}/layer.w/"})
     store = ts.open(spec, create=True, shape=w.shape, dtype=w.dtype).result()
     with pytest.raises(ValueError, match="NOT_FOUND"):
         store.read().result()

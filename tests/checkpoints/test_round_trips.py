@@ -4,6 +4,7 @@ import collections
 import gc
 import itertools
 import pathlib
+import shutil
 import threading
 import tracemalloc
 
@@ -94,7 +95,7 @@ def test_every_bit_of_every_kind_of_leaf(tmp_path, target):
     tree = {
         "odd floats": np.array([-0.0, np.nan, np.inf, 1e-45], np.float32),
         "zeros": np.zeros(9, np.float32),
-        "module/~/half": jnp.arange(5, dtype=jnp.bfloat16),
+        "module/~\\half": jnp.arange(5, dtype=jnp.bfloat16),
         "others": (np.array([True, False]), np.int8(-3), np.ones(3, np.complex64), None, "static"),
         "empty": np.zeros((0, 2), np.float32),
         "keys": {3: jax.random.split(jax.random.key(1), 5), 4: jax.random.key(2, impl="rbg")},
@@ -234,7 +235,7 @@ def test_max_to_keep_deletes_only_older_checkpoints(tmp_path):
     assert (manager.restore(10), int(v)) == (10, 10)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["10", "100", "3"]
     manager.save(5)
-    assert (manager.all_steps(), manager.latest_step()) == ([3, 5, 10, 100], 100)
+    assert (manager.all_steps(), manager.latest_step()) == ([100, 5], 5)
 
 
 def test_nothing_to_restore_and_relative_paths(tmp_path, monkeypatch):
@@ -244,19 +245,6 @@ def test_nothing_to_restore_and_relative_paths(tmp_path, monkeypatch):
     assert (manager.restore(), list(tmp_path.iterdir())) == (None, [])
     manager.save(0)
     assert restore(tmp_path / "new folder" / "run é", v=rx.Variable(0)) == 0
-
-
-def test_a_store_without_renaming_lists_only_what_is_marked_complete(tmp_path):
-    v = rx.Variable(1)
-    manager = rx.CheckpointManager(tmp_path, {"v": v}, max_to_keep=2)
-    manager._folder._renames = False  # As on gs://.
-    for step in (1, 2, 3):
-        manager.save(step)
-    manager.wait()
-    (tmp_path / "3" / "commit_success.txt").unlink()
-    assert manager.restore() == 2
-    manager.save(3)
-    assert manager.all_steps() == [2, 3]
 
 
 @pytest.mark.slow
@@ -303,11 +291,15 @@ def fixture_items(strategy, table):
         }
 
 
-def test_format_version_1_still_opens():
+@pytest.mark.parametrize("version", ["version_1", "version_2"])
+def test_every_format_still_opens_and_is_saved_beside(tmp_path, version):
     """Saved from TABLE in 2 shards, after one batch, one key and a summed gradient of 2."""
-    strategy = mirrored(1)
-    items = fixture_items(strategy, 0 * TABLE)
-    assert restore(FIXTURES / "version_1", **items) == 1
+    items = fixture_items(mirrored(1), 0 * TABLE)
+    shutil.copytree(FIXTURES / version, tmp_path, dirs_exist_ok=True)
+    manager = rx.CheckpointManager(tmp_path, items, max_to_keep=2)
+    assert manager.restore() == 1
+    manager.save(2)
+    assert (manager.all_steps(), manager.restore(), manager.restore(1)) == ([1, 2], 2, 1)
     np.testing.assert_array_equal(items["table"].numpy(), TABLE - 2)
     np.testing.assert_array_equal(items["optimizer"].state.numpy()[0].trace, 0 * TABLE + 2)
     assert (int(items["seen"]), next(items["data"]).tolist()) == (2, [2, 3])

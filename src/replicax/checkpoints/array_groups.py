@@ -29,8 +29,13 @@ NUMBER_TYPES = (bool, int, float)
 
 
 def array_name(path: ArrayPath) -> str:
-    """Orbax's name for an array, which is also that of its folder."""
+    """Orbax's name for an array."""
     return ".".join(map(str, path))
+
+
+def folder_name(name: str) -> str:
+    """The folder of the array `name`. Orbax and TensorStore read a backslash as a slash."""
+    return name.replace("\\", "/")
 
 
 def path_of(keys: Iterable[Any]) -> ArrayPath:

@@ -1,125 +1,108 @@
-"""The numbered checkpoints in one directory, local or remote, and how one becomes complete."""
+"""Finds the checkpoints in a directory, in the order in which they were saved. It only reads."""
 
-import json
-import os
 import re
-from typing import Any
+import zlib
+from typing import Any, NamedTuple
 
-from etils import epath
+from replicax.checkpoints import manifest
+from replicax.checkpoints.locations import open_store
+from replicax.checkpoints.manifest import MANIFEST, OLDER, SaveRecord
+from replicax.checkpoints.orbax_compat import COMMIT_FILE, STEP_FILE, TREE_FILE, UNFINISHED_SUFFIX
+from replicax.checkpoints.stores import LocalStore
 
-from replicax.checkpoints import orbax_compat
-from replicax.checkpoints.array_files import ArrayFiles
-from replicax.checkpoints.orbax_compat import (
-    COMMIT_FILE,
-    STEP_FILE,
-    TREE,
-    TREE_FILE,
-    UNFINISHED_SUFFIX,
-)
+# In a folder that is written or deleted in place. It tells our leftovers from other people's files.
+UNFINISHED_FILE = "replicax.unfinished"
+SPARE_SUFFIX = ".replicax-"  # With a random ending, where the step's own name is taken.
 
-FORMAT_VERSION = 1
-OLDER = "Restore an older step, or move this one away."
+_STEP = re.compile(rf"(0|[1-9][0-9]*)({re.escape(SPARE_SUFFIX)}[0-9a-f]{{8}})?")
+_DRAFT = re.compile(rf"[0-9]+{re.escape(UNFINISHED_SUFFIX)}(-[0-9a-f]{{8}})?")
 
-_MANIFEST = "replicax.json"
-_STEP_NAME = "0|[1-9][0-9]*"
+
+class Checkpoint(NamedTuple):
+    step: int
+    name: str  # That of its folder.
+    record: SaveRecord
+
+    @property
+    def identity(self) -> tuple[int, int]:
+        return self.step, self.record.sequence
+
+
+class Listing(NamedTuple):
+    saved: list[Checkpoint]  # One for each step, the oldest save first.
+    replaced: list[Checkpoint]  # Whole, but their steps have been saved again.
+    linked: list[Checkpoint]  # They belong to another directory.
+    unfinished: list[str]
+    names: list[str]  # All folders, whoever made them.
+
+    @property
+    def last_sequence(self) -> int:
+        return self.saved[-1].record.sequence if self.saved else 0
+
+    def find(self, step: int) -> Checkpoint | None:
+        return next((x for x in self.saved + self.linked if x.step == step), None)
 
 
 class Folder:
-    """A directory with a checkpoint for each step. Only the chief changes which there are."""
+    """A directory with a checkpoint for each step."""
 
     def __init__(self, directory: str) -> None:
-        self.path = epath.Path(directory)
-        self._renames = orbax_compat.commits_by_rename(self.path)
+        self.path, self.store = directory, open_store(directory)
 
-    def steps(self) -> list[int]:
-        """The steps of the complete checkpoints, oldest first."""
-        numbers = (int(path.name) for path in self._entries(_STEP_NAME))
-        return sorted(filter(self.has, numbers))
+    def listing(self) -> Listing:
+        store, names = self.store, self.store.folders()
+        steps = {name: int(match[1]) for name in names if (match := _STEP.fullmatch(name))}
+        unfinished = [x for x in names if _DRAFT.fullmatch(x) and not store.is_link(x)]
+        records: dict[str, SaveRecord | None] = {}
+        for name, commit in zip(steps, store.read_many(f"{x}/{COMMIT_FILE}" for x in steps)):
+            if record := manifest.read_record(commit):
+                records[name] = record
+            elif store.read(f"{name}/{UNFINISHED_FILE}") is not None:
+                unfinished += [name] * (not store.is_link(name))
+            elif commit is None and not isinstance(store, LocalStore):
+                continue  # Format 1 left its drafts in a bucket like this.
+            elif (data := store.read(f"{name}/{MANIFEST}")) is not None:
+                # A damaged checkpoint stays listed, or a restore would pass over it in silence.
+                records[name] = manifest.read_record(data)
 
-    def has(self, step: int) -> bool:
-        path = self.path / str(step)
-        return path.is_dir() if self._renames else (path / COMMIT_FILE).exists()
+        def unreadable(name: str) -> Checkpoint:
+            """Its place in the order is lost, so it follows all lower steps."""
+            below = [x.sequence for other, x in records.items() if x and steps[other] < steps[name]]
+            return Checkpoint(steps[name], name, records[name] or SaveRecord(max(below, default=0)))
 
-    def _entries(self, pattern: str) -> list[epath.Path]:
-        found = self.path.iterdir() if self.path.exists() else ()
-        return [path for path in found if re.fullmatch(pattern, path.name)]
+        found = [Checkpoint(steps[k], k, x) if x else unreadable(k) for k, x in records.items()]
+        found.sort(key=lambda x: (x.record.sequence, x.step, x.name))
+        linked = [x for x in found if store.is_link(x.name)]
+        own = [x for x in found if x not in linked]
+        last = {x.step: x for x in own}
+        saved = [x for x in own if last[x.step] is x]
+        replaced = [x for x in own if last[x.step] is not x]
+        return Listing(saved, replaced, linked, unfinished, names)
 
-    def _draft(self, step: int) -> epath.Path:
-        return self.path / f"{step}{UNFINISHED_SUFFIX * self._renames}"
+    def require(self, listing: Listing, step: int) -> Checkpoint:
+        if found := listing.find(step):
+            return found
+        steps = [x.step for x in listing.saved]
+        newest = f"Its newest steps are {steps[-10:]}" if steps else "It has none at all"
+        raise ValueError(f"{self.path} has no checkpoint for step {step}. {newest}.")
 
-    def draft_arrays(self, step: int) -> ArrayFiles:
-        return ArrayFiles(self._draft(step) / TREE)
+    def manifest(self, name: str) -> dict[str, Any]:
+        """What the checkpoint in the folder `name` says of itself."""
+        fields = manifest.unseal(self.store.read(f"{name}/{MANIFEST}"), MANIFEST)
+        if not isinstance(fields.get("items"), dict):
+            raise ValueError(f"its {MANIFEST} is damaged: it lists no items. {OLDER}")
+        if fields["format_version"] == 1:
+            for file in (STEP_FILE, TREE_FILE):
+                manifest.parse(self.store.read(f"{name}/{file}"), file)
+            return fields
+        self.check_files(name, fields, [STEP_FILE, TREE_FILE])
+        if self.store.read(f"{name}/{COMMIT_FILE}") != manifest.seal({"save": fields["save"]}):
+            raise ValueError(f"its {COMMIT_FILE} is damaged or missing. {OLDER}")
+        return fields
 
-    def arrays(self, step: int) -> ArrayFiles:
-        return ArrayFiles(self.path / str(step) / TREE)
-
-    def begin(self, step: int) -> None:
-        """Makes an empty draft, and removes those of processes that were killed."""
-        for path in self._entries(f"({_STEP_NAME}){re.escape(UNFINISHED_SUFFIX)}"):
-            path.rmtree()
-        self.discard(step)
-        self._draft(step).mkdir(parents=True)
-
-    def commit(self, step: int, items: dict[str, Any]) -> None:
-        """Completes a draft whose arrays are all written."""
-        draft = self._draft(step)
-        manifest = {"format_version": FORMAT_VERSION, "items": items}
-        orbax_compat.write_step_file(draft)
-        (draft / _MANIFEST).write_text(json.dumps(manifest, indent=1))
-        for name in (TREE_FILE, STEP_FILE, _MANIFEST, TREE, "."):
-            self._flush(draft / name)
-        (draft / COMMIT_FILE).write_text("Complete.\n")
-        if self._renames:
-            draft.rename(self.path / str(step))
-        self._flush(self.path)
-
-    def _flush(self, path: epath.Path) -> None:
-        """Guards against a power cut. TensorStore does the same for the arrays."""
-        if self._renames and os.name == "posix" and os.path.exists(path):
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
-
-    def discard(self, step: int) -> None:
-        """Removes a draft, which may be what fills the disk."""
-        if self._renames or not self.has(step):
-            self._draft(step).rmtree(missing_ok=True)
-
-    def keep_newest(self, count: int, also: int) -> None:
-        """Deletes all other checkpoints, but never a folder that replicax did not write."""
-        ours = [step for step in self.steps() if (self.path / str(step) / _MANIFEST).exists()]
-        for step in ours[:-count]:
-            if step != also:
-                # First it stops being complete, so that no half-deleted one is ever listed.
-                if self._renames:
-                    (self.path / str(step)).rename(self._draft(step))
-                else:
-                    (self.path / str(step) / COMMIT_FILE).unlink()
-                self.discard(step)
-
-    def items(self, step: int) -> dict[str, Any]:
-        """What a checkpoint says of each of its items."""
-        manifest = self._read_json(step, _MANIFEST)
-        version, items = manifest.get("format_version"), manifest.get("items")
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise ValueError(
-                f"it has format version {version}, and this replicax reads up to version "
-                f"{FORMAT_VERSION}. Upgrade replicax."
-            )
-        if version != FORMAT_VERSION or not isinstance(items, dict):
-            raise ValueError(f"its {_MANIFEST} has no valid format version or items. {OLDER}")
-        for name in (STEP_FILE, TREE_FILE):
-            self._read_json(step, name)
-        return items
-
-    def _read_json(self, step: int, name: str) -> dict[str, Any]:
-        try:
-            return dict(json.loads((self.path / str(step) / name).read_text()))
-        except FileNotFoundError:
-            raise ValueError(
-                f"it has no {name}, so it is damaged or replicax did not write it. {OLDER}"
-            ) from None
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"its {name} is damaged ({error}). {OLDER}") from None
+    def check_files(self, name: str, fields: dict[str, Any], files: list[str]) -> None:
+        """Compares small files with the manifest's checksums, which format 1 does not have."""
+        if "files" in fields:
+            for file, data in zip(files, self.store.read_many(f"{name}/{x}" for x in files)):
+                if data is None or zlib.crc32(data) != fields["files"].get(file):
+                    raise ValueError(f"its {file} is damaged or missing. {OLDER}")

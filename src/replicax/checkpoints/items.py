@@ -13,6 +13,7 @@ from replicax.checkpoints.array_groups import (
     PlainArrays,
     VariableArrays,
     array_name,
+    folder_name,
     path_of,
 )
 from replicax.core import arrays, nnx_graph
@@ -40,24 +41,6 @@ class ArraysItem:
     def types(self) -> dict[str, str]:
         """Each array's dtype and logical shape, by its name."""
         return {name: text for group in self.groups for name, text in group.types.items()}
-
-    def check_fit(self, entry: Mapping[str, Any]) -> None:
-        """Requires the arrays that the checkpoint lists for this item."""
-        if (saved := entry.get("arrays")) is None:
-            raise ValueError("it was saved as an iterator, but is now a Variable.")
-        types = self.types
-        differences = [
-            f"{name} is {saved.get(name, 'missing')} in the checkpoint and "
-            f"{types.get(name, 'missing')} here"
-            for name in saved | types
-            if saved.get(name) != types.get(name)
-        ]
-        if differences:
-            more = f", and {len(differences) - 5} more differ" * (len(differences) > 5)
-            raise ValueError(
-                f"{'; '.join(differences[:5])}{more}. Make the item as it was when it was saved, "
-                "or leave it out with `restore(items=[...])`."
-            )
 
     def restored_value(self, refilled: set[int]) -> Any:
         """The value after a restore. `refilled` has the containers that other items have used."""
@@ -195,7 +178,7 @@ def groups_of(items: Mapping[str, Item]) -> list[ArrayGroup]:
 def _check_names(paths: Iterable[ArrayPath]) -> None:
     taken: dict[str, ArrayPath] = {}
     for path in paths:
-        name = array_name(path)
+        name = folder_name(array_name(path))
         if name in taken:
             raise ValueError(
                 f"The arrays at {taken[name]} and {path} would both be stored as {name!r}. Rename "

@@ -4,6 +4,8 @@
 """
 
 import json
+import tempfile
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -34,19 +36,29 @@ class _ArrayLeafHandler(ocp.type_handlers.NumpyHandler):
         return [(0, 0)] * len(values)
 
 
-def commits_by_rename(directory: epath.Path) -> bool:
-    """False for object stores, which cannot rename a folder. There `COMMIT_FILE` completes one."""
-    kind = ocp.path.atomicity_defaults.get_default_temporary_path_class(directory)
-    return kind is ocp.path.atomicity.AtomicRenameTemporaryPath
+def preserved(
+    saved: Sequence[Any], last: int | None, every: int | None, best: int | None
+) -> Sequence[bool]:
+    """Which checkpoints stay, of some that have a `step` and are in the order of their saves."""
+    policy = ocp.checkpoint_managers
+    rules = [policy.LatestN(last), policy.CustomSteps([] if best is None else [best])]
+    rules += [policy.EveryNSteps(every)] if every else []
+    combined = policy.AnyPreservationPolicy(rules)
+    return combined.should_preserve(saved, context=policy.PreservationContext())
 
 
-def write_step_file(step_folder: epath.Path) -> None:
-    """Tells Orbax's CheckpointManager how to read the pytree."""
-    (step_folder / STEP_FILE).write_text(json.dumps({"item_handlers": {TREE: _HANDLER}}))
+def gcs_kvstore(bucket: str) -> dict[str, Any]:
+    """TensorStore's spec for a bucket, with the driver that Orbax chooses for its kind."""
+    return build_kvstore_tspec(f"gs://{bucket}", "any", use_ocdbt=False) | {"path": ""}
 
 
-def write_structure(folder: epath.Path, tree: object) -> None:
-    """Writes the structure of a pytree of `ArrayLeaf`s, without waiting for other hosts."""
+def step_file() -> bytes:
+    """`STEP_FILE`, which tells Orbax's CheckpointManager how to read the pytree."""
+    return json.dumps({"item_handlers": {TREE: _HANDLER}}).encode()
+
+
+def tree_file(tree: object) -> bytes:
+    """`TREE_FILE` for a pytree of `ArrayLeaf`s. It waits for no other host."""
     handlers = ocp.type_handlers
     handler = ocp.PyTreeCheckpointHandler(
         use_ocdbt=False,
@@ -58,16 +70,18 @@ def write_structure(folder: epath.Path, tree: object) -> None:
         ),
     )
     try:
-        handler.save(folder, args=ocp.args.PyTreeSave(tree))
+        with tempfile.TemporaryDirectory() as folder:
+            handler.save(epath.Path(folder), args=ocp.args.PyTreeSave(tree))
+            return (epath.Path(folder) / "_METADATA").read_bytes()
     finally:
         handler.close()
 
 
-def array_spec(folder: epath.Path, name: str) -> dict[str, Any]:
-    """The TensorStore spec of the array `name`, where Orbax looks for it."""
+def array_spec(kvstore: dict[str, Any]) -> dict[str, Any]:
+    """The TensorStore spec of an array that Orbax can read."""
     return {
         "driver": "zarr3",
-        "kvstore": build_kvstore_tspec(folder.as_posix(), name, use_ocdbt=False),
+        "kvstore": kvstore,
         "recheck_cached_data": False,
         "recheck_cached_metadata": False,
         # With these two, a file that is missing never reads as zeros.

@@ -1,102 +1,167 @@
 """One restore: everything is checked and read before anything changes."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
+from replicax.checkpoints import matching
 from replicax.checkpoints.agreement import Agreement, cause_of
-from replicax.checkpoints.array_files import read_regions
-from replicax.checkpoints.array_groups import array_name
-from replicax.checkpoints.folder import OLDER, Folder
+from replicax.checkpoints.array_files import REPLICAS, ArrayFiles
+from replicax.checkpoints.array_groups import ArrayGroup, Change, VariableArrays, folder_name
+from replicax.checkpoints.folder import Folder
+from replicax.checkpoints.history import History
 from replicax.checkpoints.items import ArraysItem, Item, IteratorItem
+from replicax.checkpoints.manifest import OLDER
+from replicax.checkpoints.orbax_compat import TREE
 from replicax.core.hosts import Hosts
 from replicax.core.key_bits import bits_type
 from replicax.inputs.iterator import DistributedIterator
 
+_logger = logging.getLogger("replicax")
+
+
+class RestoreRequest(NamedTuple):
+    step: int | None  # None for the one that was saved last.
+    items: Mapping[str, Item]
+    is_selection: bool  # The user has named the items, so the checkpoint may hold others.
+    is_partial: bool
+
+
+class Restored(NamedTuple):
+    step: int
+    is_newest: bool
+    skipped: dict[str, str]
+
 
 def restore(
-    folder: Folder, step: int | None, items: Mapping[str, Item], hosts: Hosts, *, is_partial: bool
-) -> int | None:
-    """Restores `step`, or the newest. With `is_partial`, it may hold other items too."""
-    which = "the newest step" if step is None else f"step {step}"
-    agreement = Agreement(hosts, f"restore {sorted(items)} from {which} in {folder.path}")
-    steps = agreement.on_chief(folder.steps)
-    if step is None and not steps:
+    folder: Folder, request: RestoreRequest, hosts: Hosts, history: History
+) -> Restored | None:
+    which = "the newest step" if request.step is None else f"step {request.step}"
+    how = " in part" * request.is_partial
+    what = f"restore {sorted(request.items)}{how} from {which} in {folder.path}"
+    agreement, noted = Agreement(hosts, what), []
+
+    def choose() -> tuple[int, str, bool] | None:
+        listing = folder.listing()
+        if request.step is None and not listing.saved:
+            history.note_restore(listing, None)
+            if links := [x.step for x in listing.linked]:
+                _logger.warning(
+                    "replicax: %s has only the linked steps %s, and `restore()` takes none of "
+                    "those. Pass the step to restore one.",
+                    *(folder.path, links),
+                )
+            return None
+        found = listing.saved[-1] if request.step is None else folder.require(listing, request.step)
+        noted.append((listing, found))
+        return found.step, found.name, [found] == listing.saved[-1:]
+
+    if (chosen := agreement.on_chief(choose)) is None:
         return None
-    if step is not None and step not in steps:
-        newest = f"Its newest steps are {steps[-10:]}" if steps else "It has none at all"
-        raise ValueError(f"{folder.path} has no checkpoint for step {step}. {newest}.")
-    step = steps[-1] if step is None else step
+    step, name, is_newest = chosen
     with contextlib.ExitStack() as undo:
-        restoration = _Restoration(folder, step, hosts, undo)
-        agreement.on_all(lambda: restoration.prepare(items, is_partial))
+        restoration = _Restoration(folder, step, name, request, hosts, undo)
+        agreement.on_all(restoration.prepare)
         undo.pop_all()
-    for change in restoration.changes:
-        change()
-    return step
+    while restoration.changes:
+        restoration.changes.pop(0)()
+    for listing, found in noted:
+        history.note_restore(listing, found)
+    if restoration.skipped and hosts.index == 0:
+        lines = "".join(f"\n  {k}: {reason}" for k, reason in restoration.skipped.items())
+        _logger.warning("replicax: restoring step %d in %s skipped:%s", step, folder.path, lines)
+    return Restored(step, is_newest, restoration.skipped)
 
 
 class _Restoration:
     """Gathers `changes` that cannot fail. What it has to change at once goes on `undo`."""
 
-    def __init__(self, folder: Folder, step: int, hosts: Hosts, undo: contextlib.ExitStack) -> None:
-        self._folder, self._step, self._hosts, self._undo = folder, step, hosts, undo
-        self._files = folder.arrays(step)
-        self.changes: list[Callable[[], None]] = []
+    def __init__(
+        self,
+        folder: Folder,
+        step: int,
+        name: str,
+        request: RestoreRequest,
+        hosts: Hosts,
+        undo: contextlib.ExitStack,
+    ) -> None:
+        self._folder, self._step, self._name = folder, step, name
+        self._request, self._hosts, self._undo = request, hosts, undo
+        self._files = ArrayFiles(folder.store, name)
+        self.changes: list[Change] = []
+        self.skipped: dict[str, str] = {}
 
-    def prepare(self, items: Mapping[str, Item], is_partial: bool) -> None:
+    def prepare(self) -> None:
+        items = self._request.items
         for item in items.values():
             if isinstance(item, IteratorItem) and isinstance(item.iterator, DistributedIterator):
                 item.iterator.close()  # On every host, even if another fails before it gets there.
         with self._naming(*items):
-            entries = self._folder.items(self._step)
-        self._check_names(items, entries, is_partial)
-        states = {}
-        for name, item in items.items():
-            with self._naming(name):
-                if isinstance(item, ArraysItem):
-                    item.check_fit(entries[name])
+            self._manifest = self._folder.manifest(self._name)
+        entries = self._manifest["items"]
+        self._check_names(entries)
+        fitting, states = {}, {}
+        for name in (name for name in items if name in entries):
+            with self._naming(name), self._skipping(name):
+                if isinstance(item := items[name], ArraysItem):
+                    misfits = matching.misfits(item.types, entries[name], self._request.is_partial)
+                    self.skipped |= misfits
+                    fitting[item] = item.types.keys() - misfits.keys()
                 else:
-                    states[item] = item.own_state(
-                        entries[name], self._hosts.index, self._hosts.count
-                    )
-        for name, item in items.items():
-            if isinstance(item, ArraysItem):
-                with self._naming(name):
-                    self._load(item)
+                    hosts = self._hosts
+                    states[item] = item.own_state(entries[name], hosts.index, hosts.count)
+        if self.skipped and not states and not any(fitting.values()):
+            with self._naming(*items):
+                raise ValueError(f"nothing in it matches: {matching.summary(self.skipped)}.")
+        for item, names in fitting.items():
+            with self._naming(item.name):
+                for group in item.groups:
+                    self._load(group, names, entries[item.name]["arrays"])
         for item, state in states.items():  # Last, as a generator that has skipped cannot go back.
             with self._naming(item.name):
                 self._move(item, state)
 
-    def _check_names(self, items: Any, entries: Mapping[str, Any], is_partial: bool) -> None:
+    def _check_names(self, entries: Mapping[str, Any]) -> None:
+        items = self._request.items
+        missing = [name for name in items if name not in entries]
+        extra = [] if self._request.is_selection else [x for x in entries if x not in items]
+        if self._request.is_partial:
+            self.skipped |= dict.fromkeys(missing, "missing in the checkpoint")
+            self.skipped |= dict.fromkeys(extra, "not among this manager's items")
+            return
         shared = [name for name in items if name in entries]
         fix = f"To restore the rest, call `restore(items={shared})`." * bool(shared)
-        if missing := [name for name in items if name not in entries]:
+        if missing:
             with self._naming(*missing):
                 raise ValueError(f"it holds only {list(entries)}. {fix}")
-        if not is_partial and (extra := [name for name in entries if name not in items]):
+        if extra:
             with self._naming(*extra):
                 raise ValueError(f"it was saved, but is not among this manager's items. {fix}")
 
-    def _load(self, item: ArraysItem) -> None:
-        for group in item.groups:
-            paths = group.paths
-            try:
-                stores = self._files.open(map(array_name, paths))
-                for store, layout, path in zip(stores, group.layouts, paths):
-                    if (
-                        store.shape != bits_type(layout)[0]
-                        or store.dtype.numpy_dtype != bits_type(layout)[1]
-                    ):
-                        raise ValueError(f"{array_name(path)} has another shape or dtype")
-                self.changes.append(
-                    group.load(functools.partial(read_regions, stores), range(len(paths)))
-                )
-            except ValueError as error:
-                raise ValueError(
-                    f"a file is damaged or unreadable ({cause_of(error)}). {OLDER}"
-                ) from error
+    def _load(self, group: ArrayGroup, fitting: set[str], saved: Mapping[str, str]) -> None:
+        tree, names = TREE, list(group.types)
+        if not (numbers := [i for i, name in enumerate(names) if name in fitting]):
+            return
+        if isinstance(group, VariableArrays) and (copies := group.replica_copies()):
+            stacked = self._manifest.get(REPLICAS, {})
+            if all(stacked.get(names[i]) == copies.types[names[i]] for i in numbers):
+                tree, group, saved = REPLICAS, copies, stacked
+        folders = {i: f"{tree}/{folder_name(names[i])}" for i in numbers}
+        self._folder.check_files(
+            self._name, self._manifest, [f"{x}/zarr.json" for x in folders.values()]
+        )
+        types = {i: bits_type(group.layouts[i]) for i in numbers}
+        converted = {i for i in numbers if saved[names[i]] != group.types[names[i]]}
+        try:
+            read = self._files.reader(folders, types, converted, self._manifest.get("chunks"))
+            self.changes.append(group.load(read, numbers))
+        except OverflowError as error:
+            raise ValueError(f"{error} Use a wider dtype.") from None
+        except ValueError as error:
+            raise ValueError(
+                f"a file is damaged or unreadable ({cause_of(error)}). {OLDER}"
+            ) from error
 
     def _move(self, item: IteratorItem, state: Any) -> None:
         iterator, before = item.iterator, item.iterator.get_state()
@@ -107,6 +172,16 @@ class _Restoration:
 
         iterator.set_state(state)
         self._undo.callback(go_back)
+
+    @contextlib.contextmanager
+    def _skipping(self, name: str) -> Iterator[None]:
+        """In a partial restore, passes over an item that does not fit at all."""
+        try:
+            yield
+        except ValueError as error:
+            if not self._request.is_partial:
+                raise
+            self.skipped[name] = str(error).partition(". ")[0].rstrip(".")
 
     @contextlib.contextmanager
     def _naming(self, *names: str) -> Iterator[None]:
