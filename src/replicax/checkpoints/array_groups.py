@@ -71,7 +71,7 @@ class ArrayGroup(abc.ABC):
         """Reads the arrays with these numbers. The function returned makes them take effect."""
 
 
-class VariableArrays(ArrayGroup):
+class ArraysOfVariable(ArrayGroup):
     """The arrays of one Variable."""
 
     def __init__(self, path: ArrayPath, variable: Variable) -> None:

@@ -10,8 +10,8 @@ from replicax.checkpoints.array_groups import (
     NUMBER_TYPES,
     ArrayGroup,
     ArrayPath,
+    ArraysOfVariable,
     PlainArrays,
-    VariableArrays,
     array_name,
     folder_name,
     path_of,
@@ -56,7 +56,7 @@ class ArraysItem:
             path = start + path_of(keys)
             is_bare_number = leaf is tree and type(leaf) in NUMBER_TYPES
             if issubclass(type(leaf), Variable):
-                self.groups.append(VariableArrays(path, leaf))
+                self.groups.append(ArraysOfVariable(path, leaf))
             elif is_stateful(leaf):
                 self._add_tree(path, leaf.state_variables(), is_root=False)
             elif adapter := adapter_for(leaf):

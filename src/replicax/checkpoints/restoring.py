@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from replicax.checkpoints import matching
 from replicax.checkpoints.agreement import Agreement, cause_of
 from replicax.checkpoints.array_files import REPLICAS, ArrayFiles
-from replicax.checkpoints.array_groups import ArrayGroup, Change, VariableArrays, folder_name
+from replicax.checkpoints.array_groups import ArrayGroup, ArraysOfVariable, Change, folder_name
 from replicax.checkpoints.folder import Folder
 from replicax.checkpoints.history import History
 from replicax.checkpoints.items import ArraysItem, Item, IteratorItem
@@ -143,7 +143,7 @@ class _Restoration:
         tree, names = TREE, list(group.types)
         if not (numbers := [i for i, name in enumerate(names) if name in fitting]):
             return
-        if isinstance(group, VariableArrays) and (copies := group.replica_copies()):
+        if isinstance(group, ArraysOfVariable) and (copies := group.replica_copies()):
             stacked = self._manifest.get(REPLICAS, {})
             if all(stacked.get(names[i]) == copies.types[names[i]] for i in numbers):
                 tree, group, saved = REPLICAS, copies, stacked

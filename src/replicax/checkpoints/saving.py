@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from replicax.checkpoints import orbax_compat
 from replicax.checkpoints.agreement import Agreement, cause_of
 from replicax.checkpoints.array_files import REPLICAS, ArrayFiles, chunk_sizes, tree_structure
-from replicax.checkpoints.array_groups import ArrayGroup, VariableArrays, array_name, folder_name
+from replicax.checkpoints.array_groups import ArrayGroup, ArraysOfVariable, array_name, folder_name
 from replicax.checkpoints.draft import Draft
 from replicax.checkpoints.folder import Folder
 from replicax.checkpoints.history import AnotherJobError, History
@@ -55,7 +55,7 @@ class _Save(threading.Thread):
         self.error: Exception | None = None
         hosts.verify_arguments()  # No step on which the hosts disagreed may reach a checkpoint.
         groups = groups_of(items)
-        found = (group.replica_copies() for group in groups if isinstance(group, VariableArrays))
+        found = (group.replica_copies() for group in groups if isinstance(group, ArraysOfVariable))
         copies = [group for group in found if group]
         self._paths = [path for group in groups for path in group.paths]
 
