@@ -104,6 +104,8 @@ class TensorFlow(Backend):
         from tensorflow.python.ops import collective_ops
 
         tf.get_logger().setLevel("ERROR")
+        # An iterator made in a function blocks a thread for each device, and hangs on few cores.
+        tf.config.threading.set_inter_op_parallelism_threads(4 * DEVICE_COUNT)
         tf.config.set_logical_device_configuration(
             tf.config.list_physical_devices("CPU")[0],
             [tf.config.LogicalDeviceConfiguration()] * DEVICE_COUNT,
@@ -114,7 +116,7 @@ class TensorFlow(Backend):
             (
                 tf,
                 "Variable VariableSynchronization VariableAggregation "
-                "where cast reshape stack matmul",
+                "IndexedSlices where cast reshape stack matmul",
             ),
             (tf.nn, "compute_average_loss scale_regularization_loss"),
             (tf.train, "ClusterSpec"),
@@ -122,9 +124,15 @@ class TensorFlow(Backend):
                 tf.distribute,
                 "OneDeviceStrategy get_strategy has_strategy "
                 "in_cross_replica_context get_replica_context ReduceOp "
-                "InputContext InputReplicationMode",
+                "InputContext InputReplicationMode CrossDeviceOps NcclAllReduce "
+                "HierarchicalCopyAllReduce ReductionToOneDevice RunOptions DistributedValues",
             ),
-            (tf.distribute.experimental, "CentralStorageStrategy ValueContext"),
+            (
+                tf.distribute.experimental,
+                "CentralStorageStrategy ValueContext "
+                "CommunicationOptions CommunicationImplementation",
+            ),
+            (tf.compat.v1, "AUTO_REUSE get_variable get_variable_scope variable_scope"),
             (
                 tf.distribute.cluster_resolver,
                 "SimpleClusterResolver TFConfigClusterResolver UnionResolver SlurmClusterResolver",
@@ -135,13 +143,22 @@ class TensorFlow(Backend):
         partitioners = tf.distribute.experimental.partitioners
         for name in ("FixedShardsPartitioner", "MinSizePartitioner", "MaxSizePartitioner"):
             setattr(self, name, self._on_numpy_types(getattr(partitioners, name)))
-        self.fixed_size_partitioner = self._on_numpy_types(tf.compat.v1.fixed_size_partitioner)
+        for name in ("fixed_size", "min_max_variable", "variable_axis_size"):
+            name += "_partitioner"
+            setattr(self, name, self._on_numpy_types(getattr(tf.compat.v1, name)))
 
-    def MirroredStrategy(self, devices):
+    def variable_store(self):
+        """A context in which `get_variable` knows no name yet. It shards only in graph mode."""
+        return self._tf.Graph().as_default()
+
+    def shard_shapes(self, variable):
+        return [shard.shape.as_list() for shard in variable]
+
+    def MirroredStrategy(self, devices, cross_device_ops=None):
         # The default uses collective group 1 in every instance, so two strategies of
         # different sizes in one process would abort each other's collectives.
         return self._tf.distribute.MirroredStrategy(
-            devices, cross_device_ops=self._tf.distribute.ReductionToOneDevice()
+            devices, cross_device_ops=cross_device_ops or self._tf.distribute.ReductionToOneDevice()
         )
 
     def _on_numpy_types(self, make_partitioner):
@@ -155,6 +172,13 @@ class TensorFlow(Backend):
 
     def function(self, fn):
         return self._tf.function(fn, autograph=False)
+
+    def looping_function(self, fn):
+        """Like `function`, for one with a `for` over a dataset, which needs AutoGraph."""
+        return self._tf.function(fn)
+
+    def dataset_of_scalars(self, values):
+        return self._tf.data.Dataset.from_tensor_slices(narrow(values))
 
     def constant(self, value):
         return self._tf.constant(narrow(value))
@@ -196,6 +220,18 @@ class Replicax(Backend):
 
     def __getattr__(self, name):
         return getattr(self._rx, name)
+
+    def variable_store(self):
+        return self.mirrored(4).scope()
+
+    def shard_shapes(self, variable):
+        return [list(shard.shape) for shard in variable.shards]
+
+    def looping_function(self, fn):
+        return self._rx.function(fn)
+
+    def dataset_of_scalars(self, values):
+        return list(narrow(values))
 
     def constant(self, value):
         return self._jnp.asarray(narrow(value))

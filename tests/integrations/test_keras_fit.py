@@ -153,6 +153,24 @@ def test_each_kind_of_data():
         assert_close(state_of(model), on_one_device()[1][1])
 
 
+def test_a_checkpoint_from_the_middle_of_an_epoch_resumes_on_another_strategy(tmp_path):
+    with mirrored(4).scope():
+        model = classifier()
+    with rx.CheckpointManager(tmp_path, {"model": model}) as manager:
+        save = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda step, logs: (
+                step == 3 and not manager.all_steps() and manager.save(1)
+            )
+        )
+        train(model, X, Y, batch_size=BATCH, callbacks=[save])
+    with mirrored(4, variable_partitioner=rx.FixedShardsPartitioner(2)).scope():
+        resumed = classifier(seed=1)
+    assert rx.CheckpointManager(tmp_path, {"model": resumed}).restore() == 1
+    assert shard_shape(resumed.optimizer.momentums[0]) == (2, 8)
+    _, state = train(resumed, X, Y, batch_size=BATCH, initial_epoch=1)
+    assert_close(state, on_one_device()[1][1])
+
+
 def test_a_custom_step_in_mixed_precision():
     class Custom(keras.Model):
         def __init__(self):

@@ -172,3 +172,15 @@ def slurm_errors(d):
         d.attempt(d.SlurmClusterResolver, jobs={"worker": 3}, gpus_per_node=2),
         d.attempt(d.SlurmClusterResolver, gpus_per_node=2, gpus_per_task=2),
     ]
+
+
+def tf_config_task_type_is_text(d):
+    task = {"type": 1, "index": "0"}
+    os.environ["TF_CONFIG"] = json.dumps({"cluster": {"1": ["a:1", "b:1"]}, "task": task})
+    r = d.TFConfigClusterResolver()
+    return r.task_type, r.task_id, r.master()
+
+
+def union_index_clash_is_a_key_error(d):
+    parts = [d.SimpleClusterResolver(d.ClusterSpec({"worker": {3: x}})) for x in ("a:1", "b:1")]
+    return isinstance(d.attempt(d.UnionResolver(*parts).cluster_spec).error, KeyError)

@@ -100,3 +100,18 @@ def enum_members(d):
         {member.name: member.value for member in d.InputReplicationMode},
         [d.ReduceOp.SUM.value, d.ReduceOp.MEAN.value],
     )
+
+
+def dataset_function_gives_scalars(d):
+    s = d.mirrored(2)
+    dataset = s.distribute_datasets_from_function(lambda _: d.dataset_of_scalars([1, 2, 3, 4]))
+    return [d.local(s, s.run(lambda x: x * 10, args=(x,))) for x in dataset]
+
+
+def element_spec_of_one_replica(d):
+    batch = {"x": np.ones((4, 3)), "y": np.arange(4)}
+    dataset = d.mirrored(1).experimental_distribute_dataset(d.dataset_from_batches([batch]))
+    return [
+        {name: [list(spec.shape), spec.dtype.name] for name, spec in each.element_spec.items()}
+        for each in (dataset, iter(dataset))
+    ]

@@ -58,3 +58,23 @@ def limits_must_be_positive(d):
         d.attempt(d.MaxSizePartitioner, 0),
         d.attempt(d.MaxSizePartitioner, 8, max_shards=-1),
     ]
+
+
+def min_max_function(d):
+    make = d.min_max_variable_partitioner
+    return (
+        make()((4096, 1024), F32),
+        [make(5, min_slice_size=16)((n, 2), F32) for n in (1, 2, 3, 40)],
+        make(max_partitions=8, axis=1, min_slice_size=24)((3, 5), F32),
+        d.attempt(make(2, axis=2), (3, 5), F32),
+    )
+
+
+def axis_size_function(d):
+    make = d.variable_axis_size_partitioner
+    return (
+        [make(limit)((10, 3), F32) for limit in (1, 35, 36, 120)],
+        make(80, axis=1)((10, 5), F32),
+        [make(8, max_shards=most)((10, 2), F32) for most in (0, 3)],
+        [d.attempt(make, 0), d.attempt(make, 8, max_shards=-1)],
+    )

@@ -200,3 +200,16 @@ def variable_without_a_strategy(d):
     v.assign_add([1.0, 1.0])
     v.assign_sub(d.constant([0.5, 0.0]))
     return v.numpy(), d.attempt(v.assign, [1.0, 2.0, 3.0]), v.read_value()
+
+
+def indexed_slices_keep_an_array_as_dense_shape(d):
+    s, shape = d.mirrored(2), d.constant([3, 2])
+
+    def step(x):
+        return d.IndexedSlices(x, d.constant([1]), dense_shape=shape)
+
+    rows = s.run(step, args=(d.per_replica(s, [[[1.0, 2.0]], [[3.0, 4.0]]]),))
+    return [
+        [x.values, x.indices, [int(n) for n in x.dense_shape]]
+        for x in s.experimental_local_results(rows)
+    ]
