@@ -15,14 +15,18 @@ def example_losses(workload, params, batch):
         for layer in params:
             x = jnp.tanh(_dense(layer, "dense", x))
         return jnp.sum((x - batch) ** 2, axis=1)
+    logits = token_logits(workload, params, batch)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean(axis=1)
+
+
+def token_logits(workload, params, batch):
     embeddings, *blocks, output = params
     x = embeddings["tokens"][batch[:, :-1]] + embeddings["positions"][None]
     for block in blocks:
         qkv = _dense(block, "qkv", _norm(block, "norm1", x))
         x = x + _dense(block, "mix", _attend(qkv, workload.heads))
         x = x + _dense(block, "down", jax.nn.gelu(_dense(block, "up", _norm(block, "norm2", x))))
-    logits = _dense(output, "logits", _norm(output, "norm", x))
-    return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean(axis=1)
+    return _dense(output, "logits", _norm(output, "norm", x))
 
 
 def _dense(layer, name, x):

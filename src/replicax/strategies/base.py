@@ -113,6 +113,11 @@ class Strategy(VariableOwner):
         return self._cluster_resolver
 
     @property
+    def is_chief(self) -> bool:
+        """True in one process of a job, which is the one to print and to write logs."""
+        return self._is_chief
+
+    @property
     def extended(self) -> StrategyExtended:
         """TensorFlow's lower-level methods."""
         return StrategyExtended(self)
@@ -195,8 +200,10 @@ class Strategy(VariableOwner):
         if self._runs_eagerly():
             from replicax.tracing.eager.step import EagerStep
 
-            return EagerStep(self._replicas, self._step_context).run(fn, arguments)
-        return self._program(fn, arguments)(arguments.arrays)
+            result = EagerStep(self._replicas, self._step_context).run(fn, arguments)
+        else:
+            result = self._program(fn, arguments)(arguments.arrays)
+        return arguments.with_columns(result) if arguments.has_columns else result
 
     def _runs_eagerly(self) -> bool:
         """Whether a step's Python code is to run on real arrays, for debugging."""
@@ -353,15 +360,21 @@ class Strategy(VariableOwner):
             return combining.reducer(value._spec.on(self._replicas), op, axis)(value._array)
         return results.reduce(self, op, value, axis)
 
-    def gather(self, value: Any, axis: int) -> Any:
+    def gather(self, value: Any, axis: int, *, pad_value: float | None = None) -> Any:
         """Returns the replicas' values concatenated. On several hosts, all must call it.
 
         Args:
             value: A `PerReplica`, or a pytree of them.
             axis: The axis to concatenate along. The replicas' lengths may differ on it.
+            pad_value: Lets them differ on the other axes too, which it pads to the longest.
+
+        >>> strategy = rx.MirroredStrategy(jax.devices()[:2])
+        >>> (tokens,) = strategy.distribute_datasets_from_function(lambda _: [[[1, 2]], [[3]]])
+        >>> strategy.gather(tokens, axis=0, pad_value=-1).tolist()
+        [[1, 2], [3, -1]]
         """
         self._require_cross_replica("gather")
-        return results.gather(self, value, axis)
+        return results.gather(self, value, axis, pad_value)
 
     def local_results(self, value: Any) -> tuple[Any, ...]:
         """Returns `value` as each replica of this process holds it.

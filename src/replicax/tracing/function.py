@@ -82,10 +82,13 @@ class Function:
         program, arrays = self._traced(self._fn, args, kwargs)
         return program(arrays)
 
-    def _traced(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Program, Any]:
+    def _traced(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         arguments = Arguments(args, kwargs)
         scope = current.strategy and current.strategy._replicas, current.update_device
-        return self._programs.program(fn, arguments, build_function, scope), arguments.arrays
+        program = self._programs.program(fn, arguments, build_function, scope)
+        if arguments.has_columns:
+            return lambda arrays: arguments.with_columns(program(arrays)), arguments.arrays
+        return program, arguments.arrays
 
     def __reduce__(self) -> Any:
         return Function, (self._fn,)
