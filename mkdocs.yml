@@ -13,6 +13,7 @@ nav:
       - Two views of a step: views.md
       - Concepts: concepts.md
       - Data: data.md
+      - The training loop: training-loop.md
       - Flax and Equinox: models.md
       - Sharding: sharding.md
       - Checkpoints: checkpoints.md

@@ -32,9 +32,11 @@ from .strategies.named_axis import replica_context as replica_context
 from .strategies.one_device import OneDeviceStrategy as OneDeviceStrategy
 from .strategies.replica_context import ReplicaContext as ReplicaContext
 from .tracing.function import function as function
+from .training.accumulation import accumulate_gradients as accumulate_gradients
 from .training.keys import KeyStream as KeyStream
 from .training.losses import compute_average_loss as compute_average_loss
 from .training.losses import scale_regularization_loss as scale_regularization_loss
+from .training.losses import weighted_average_loss as weighted_average_loss
 from .training.optimizer.optimizer import Optimizer as Optimizer
 from .training.pipeline import pipeline as pipeline
 from .variables.embedding import IndexedSlices as IndexedSlices
@@ -59,6 +61,7 @@ from .variables.variable import create_mirrored_variable as create_mirrored_vari
 if _typing.TYPE_CHECKING:
     from . import collective_ops as collective_ops
     from . import compat as compat
+    from . import metrics as metrics
     from .auto import auto_strategy as auto_strategy
     from .checkpoints.manager import CheckpointManager as CheckpointManager
     from .checkpoints.safetensors import load_safetensors as load_safetensors
@@ -109,6 +112,7 @@ if _typing.TYPE_CHECKING:
 _ON_FIRST_USE = {
     "collective_ops": ".collective_ops",
     "compat": ".compat",
+    "metrics": ".metrics",
     "auto_strategy": ".auto:auto_strategy",
     "launch": ".launcher.launch:launch",
     "ClusterResolver": ".cluster.resolvers:ClusterResolver",
