@@ -15,6 +15,7 @@ nav:
       - Data: data.md
       - The training loop: training-loop.md
       - Flax and Equinox: models.md
+      - Keras: keras.md
       - Sharding: sharding.md
       - Checkpoints: checkpoints.md
       - Many hosts: many-hosts.md
