@@ -156,7 +156,9 @@ class ArrayFiles:
         largest = max(math.prod(shape) * dtype.itemsize for shape, dtype in types.values())
         # A chunk in flight is in memory twice, and all together must stay below the largest array.
         limit = min(max(largest // 8, 1 << 20), _BYTES_IN_FLIGHT)
-        grids = {i: store.chunk_layout.read_chunk.shape or () for i, store in stores.items()}
+        grids: dict[int, Any] = {
+            i: x.chunk_layout.read_chunk.shape or () for i, x in stores.items()
+        }
 
         def read(wanted: Iterable[tuple[int, Region]]) -> Iterator[np.ndarray]:
             plan = [(i, at, list(_chunks(at, grids[i], types[i][0]))) for i, at in wanted]

@@ -63,7 +63,8 @@ class ArraysItem:
                 self._add_holders(path, adapter(leaf))
             elif isinstance(leaf, _PLAIN_TYPES) and (is_root or i >= outer) and not is_bare_number:
                 plain[i] = path
-                self.loose_arrays += [leaf] * (i < outer and isinstance(leaf, jax.Array))
+                if i < outer and isinstance(leaf, jax.Array):
+                    self.loose_arrays.append(leaf)
             elif i < outer and in_equinox[i] is None and not nnx_graph.is_nnx_object(leaf):
                 raise self._refusal(keys, leaf)
 
