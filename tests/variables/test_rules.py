@@ -82,10 +82,16 @@ def test_optimizer_state_follows_its_parameter_and_factored_moments_stay_whole()
     assert placed_shapes([factored.v_row["w"], factored.v_col["w"]]) == [(4,), (8,)]
 
 
-def test_a_rule_that_matches_nothing_is_reported():
-    strategy = with_rules({"table": P("data")})
-    table = variable(strategy, jax.ShapeDtypeStruct((8,), jnp.float32), name="table")
+def test_a_rule_that_matches_nothing_is_reported_once_all_variables_are_made():
+    strategy = with_rules({"table": P("data"), "head": P("model"), "kernal": P("data")})
+    with (
+        pytest.warns(UserWarning, match=r"nothing: \['kernal'\].*'table', 'head'"),
+        strategy.scope(),
+    ):
+        table = rx.Variable(jax.ShapeDtypeStruct((8,), jnp.float32), name="table")
+        rx.Variable(types(head=(8,)))
     assert table.sharding.shard_shape((8,)) == (2,)
+    variable(strategy, types(kernel=(8,)))
     with pytest.warns(UserWarning, match="kernal"):
         with_rules({"kernal": P("data")}).place(types(kernel=(8,)))
     with pytest.warns(UserWarning, match="kernal"):

@@ -40,7 +40,7 @@ from replicax.tracing.step import build_step
 from replicax.variables import placed_trees
 from replicax.variables.buffers import BufferStorage
 from replicax.variables.owner import VariableOwner
-from replicax.variables.partitioners import Partitioner, require_partitioner
+from replicax.variables.partitioners import AnyPartitioner, report_unused_rules, require_partitioner
 
 if TYPE_CHECKING:
     from replicax.cluster.resolvers import ClusterResolver
@@ -65,6 +65,8 @@ class Scope:
 
     def __exit__(self, *exception: object) -> None:
         current.strategy, current.in_scope = self._found.pop()
+        if not current.in_scope and not any(exception):
+            report_unused_rules(self._strategy._variable_partitioner)
 
 
 class Strategy(VariableOwner):
@@ -77,7 +79,7 @@ class Strategy(VariableOwner):
         self,
         replicas: ReplicaMesh | None = None,
         *,
-        variable_partitioner: Partitioner | None = None,
+        variable_partitioner: AnyPartitioner | None = None,
         cluster_resolver: "ClusterResolver | None" = None,
     ) -> None:
         if type(self) is Strategy and not isinstance(replicas, ReplicaMesh):
@@ -323,6 +325,7 @@ class Strategy(VariableOwner):
         return build_step(fn, arguments, self._replicas, self._step_context)
 
     def _step_context(self) -> ContextFields:
+        report_unused_rules(self._variable_partitioner)  # For a scope that is never left.
         return {
             "strategy": self._as_current,
             "in_scope": True,
