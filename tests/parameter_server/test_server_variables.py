@@ -10,6 +10,8 @@ import psutil
 import pytest
 from cluster_tools import elements_by_server, on_each_server, on_each_worker, wait_until
 from jax import lax
+from scatters import START, after_each_scatter, scatter_in_every_way
+from tools import assert_close, variable
 
 import replicax as rx
 from replicax.parameter_server.servers import Servers
@@ -259,3 +261,31 @@ def test_no_cached_function_keeps_a_dropped_variable_on_its_server(strategy, coo
     table = None
     gc.collect()
     wait_until(lambda: sum(elements_by_server(strategy)) == 0, 20)
+
+
+def test_scatters_on_the_servers_match_a_loop(strategy):
+    for partitioner in (None, rx.FixedShardsPartitioner(3), lambda shape, dtype, axis=0: [1, 2]):
+        v = variable(strategy, START, partitioner=partitioner)
+        assert_close(scatter_in_every_way(v, v.numpy), after_each_scatter())
+    whole = variable(strategy, [-7, 7]).scatter_div(rx.IndexedSlices(2, [0, 1]))
+    assert whole.scatter_add(rx.IndexedSlices([], [])).numpy().tolist() == [-3, 3]
+    with pytest.raises(IndexError, match="out of range"):
+        v[5]
+
+
+def test_workers_scatter_into_a_table_that_does_not_travel(strategy, coordinator):
+    table = variable(strategy, np.zeros((20_000, 4)), partitioner=rx.FixedShardsPartitioner(2))
+
+    def step(ids):
+        table.scatter_add(rx.IndexedSlices(1.0, ids))
+        return rx.embedding_lookup(table, ids)
+
+    ids = np.array([19_999, 3, 3])
+    calls = [coordinator.schedule(with_traffic, (strategy.run, step, (ids,))) for _ in range(4)]
+    for rows, nbytes in coordinator.fetch(calls):
+        assert rows[1, 0] >= 2 and nbytes < 10_000
+    assert (table[3][0], table[-1][0], table.numpy().sum()) == (8, 4, 48)
+    coordinator.schedule(strategy.run, (step, (np.array([0, 1, 20_000]),)))
+    with pytest.raises(IndexError, match="index 20000 is out of range"):
+        coordinator.join()
+    assert table.numpy().sum() == 48

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 def named_values(fn: types.FunctionType) -> Iterator[tuple[object, Callable[[], object]]]:
     """The value of each global and closure variable of `fn`, and how to look it up again."""
-    lookups = [functools.partial(fn.__globals__.get, name) for name in _global_names(fn.__code__)]
+    lookups = [functools.partial(fn.__globals__.get, name) for name in global_names(fn.__code__)]
     lookups += [functools.partial(getattr, cell, "cell_contents") for cell in fn.__closure__ or ()]
     for lookup in lookups:
         try:
@@ -19,10 +19,15 @@ def named_values(fn: types.FunctionType) -> Iterator[tuple[object, Callable[[], 
 
 
 @functools.lru_cache(maxsize=1024)
-def _global_names(code: types.CodeType) -> tuple[str, ...]:
+def global_names(code: types.CodeType) -> tuple[str, ...]:
     loads = ("LOAD_GLOBAL", "LOAD_NAME")  # The body of a class uses the second.
-    names = {op.argval for op in dis.get_instructions(code) if op.opname in loads}
+    operations = (op for each in nested_code(code) for op in dis.get_instructions(each))
+    return tuple(sorted({op.argval for op in operations if op.opname in loads}))
+
+
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    """`code`, and that of all functions and classes defined inside it."""
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            names.update(_global_names(constant))
-    return tuple(sorted(names))
+            yield from nested_code(constant)

@@ -118,6 +118,11 @@ def new_trace_key() -> contextlib.AbstractContextManager[Any]:
     return _trace_key(next(_trace_keys))
 
 
+def without_trace_key() -> contextlib.AbstractContextManager[Any]:
+    """Undoes `new_trace_key`."""
+    return _trace_key(None)
+
+
 @contextlib.contextmanager
 def entered_for_tracing(**fields: Unpack[ContextFields]) -> Iterator[None]:
     """Like `entered`, and a `jax.jit` called inside reuses no trace from another context."""

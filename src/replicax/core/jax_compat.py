@@ -8,11 +8,13 @@ import dataclasses
 import functools
 import inspect
 import os
+import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
+from jax._src import config as jax_config
 from jax._src.core import NamedAxisEffect
 from jax.extend import core as jex
 from jax.extend import random as jex_random
@@ -49,6 +51,17 @@ with jax.core.eval_context():
 def is_eager() -> bool:
     """True outside every JAX transformation."""
     return current_trace() is _EAGER_TRACE
+
+
+# The values of all the settings in the key of `jax.jit`'s cache of traces.
+trace_context: Callable[[], tuple[object, ...]] = jax_config.trace_context
+
+
+def value_in(trace: Any, x: Any) -> Any:
+    """What `x` is in an enclosing trace, seen through differentiation. None if it is not there."""
+    while isinstance(x, jax.core.Tracer) and x._trace is not trace:
+        x = getattr(x, "primal", None)
+    return x if isinstance(x, jax.Array) else None
 
 
 def array_type(shape: Sequence[int], dtype: Any, weak_type: bool = False) -> jax.core.ShapedArray:
@@ -120,6 +133,27 @@ def is_refusal_of_refs(error: NotImplementedError) -> bool:
 def has_side_effects(eqn_or_jaxpr: jex.JaxprEqn | AnyJaxpr) -> bool:
     """True for callbacks, prints and refs. Using a named axis is no side effect."""
     return any(not isinstance(effect, NamedAxisEffect) for effect in eqn_or_jaxpr.effects)
+
+
+def is_callback(eqn: jex.JaxprEqn) -> bool:
+    """Whether `eqn` calls Python. `jax.pure_callback` does so with no side effect."""
+    return eqn.primitive.name.endswith("_callback")
+
+
+def is_in_callback() -> bool:
+    """Whether a running program has called the present code. Only the stack shows it."""
+    frame: Any = sys._getframe()
+    while frame is not None:
+        is_jax = frame.f_globals.get("__name__") == "jax._src.callback"
+        if is_jax and frame.f_code.co_name == "_wrapped_callback":
+            return True
+        frame = frame.f_back
+    return False
+
+
+def was_interrupted(error: Exception) -> bool:
+    """Whether Ctrl-C reached a callback, which XLA reports as text."""
+    return "\nKeyboardInterrupt" in str(error)
 
 
 @functools.cache

@@ -32,6 +32,11 @@ def without_eager_sharding() -> contextlib.AbstractContextManager[Any]:
     return nnx.use_eager_sharding(False) if nnx else contextlib.nullcontext()
 
 
+def is_for_want_of_a_mesh(error: ValueError) -> bool:
+    """Whether NNX could not shard a new annotated Variable. Only the text shows it."""
+    return loaded_nnx() is not None and "mesh context or metadata is required" in str(error)
+
+
 def annotated_spec(box: Any) -> PartitionSpec | None:
     """What `with_partitioning` says of an NNX Variable or of a Linen parameter's box."""
     nnx, meta = loaded_nnx(), sys.modules.get("flax.core.meta")

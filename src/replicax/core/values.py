@@ -1,5 +1,6 @@
 """Values that are spread over replicas."""
 
+import copy
 import dataclasses
 import itertools
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from replicax.core import arrays
 from replicax.core.arrays import Shape
@@ -96,7 +98,7 @@ class PerReplica:
                 f"A PerReplica needs one value for each replica, but got {len(values)} for "
                 f"{count}. Use `strategy.distribute_values_from_function`."
             )
-        made = per_replica_from(replicas, values, "A PerReplica's value")
+        made = per_replica_from(replicas, with_own_memory(values), "A PerReplica's value")
         self._array, self._spec = made._array, made._spec
 
     @staticmethod
@@ -109,7 +111,7 @@ class PerReplica:
             strategy: Whose replicas get the entries.
         """
         replicas: ReplicaMesh = strategy._replicas
-        array = arrays.as_array(array, "The array")
+        array = with_own_memory(arrays.as_array(array, "The array"))
         if array.shape[:1] != (replicas.size,):
             raise ValueError(
                 f"`from_array` needs a leading axis of {replicas.size}, one entry for each "
@@ -174,6 +176,21 @@ class PerReplica:
 
     def _repr_html_(self) -> str | None:
         return per_replica_html(self._array, self._spec)
+
+
+def with_own_memory(tree: Any) -> Any:
+    """The pytree with copies of its host arrays, which the caller may refill at once.
+
+    A CPU device may share a NumPy array's memory for good, and any device may read it late.
+    """
+    leaves, structure = jax.tree.flatten(tree, lambda node: isinstance(node, ArrayOperators))
+    return structure.unflatten(copy.deepcopy(x) if _is_host_array(x) else x for x in leaves)
+
+
+def _is_host_array(leaf: object) -> bool:
+    """True for NumPy's arrays, and for those of pandas and PyTorch."""
+    can_copy = hasattr(type(leaf), "__array__") and hasattr(type(leaf), "__deepcopy__")
+    return can_copy and not isinstance(leaf, jax.Array | np.generic)
 
 
 def _note_use_of(replicas: ReplicaMesh) -> None:

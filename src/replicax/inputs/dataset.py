@@ -21,6 +21,7 @@ from replicax.inputs.element_spec import element_spec
 from replicax.inputs.iterator import DistributedIterator
 from replicax.inputs.options import InputContext, InputOptions, InputReplicationMode
 from replicax.inputs.sources import DataSource, SourceReader
+from replicax.tracing.iterator_feed import leave_function_trace
 
 # All hosts make their datasets in the same order, so a number names one on all of them.
 _dataset_numbers: weakref.WeakKeyDictionary[Hosts, Iterator[int]] = weakref.WeakKeyDictionary()
@@ -46,6 +47,7 @@ class DistributedDataset(Iterable[Any]):
         self._lengths = None if is_split else hosts.post("dataset lengths", self._own_length())
 
     def __iter__(self) -> DistributedIterator:
+        leave_function_trace()
         readers, self._next_readers = self._readers(), None
         size, is_per_host = self._options.per_replica_buffer_size, not self._is_split
         return DistributedIterator(

@@ -21,7 +21,7 @@ from replicax.core.counts import require_count
 from replicax.core.enums import ReduceOp
 from replicax.core.mesh import AxisName, ReplicaMesh
 from replicax.core.trees import describe_tree
-from replicax.core.values import PerReplica, ValueContext, per_replica_from
+from replicax.core.values import PerReplica, ValueContext, per_replica_from, with_own_memory
 from replicax.cross_replica import combining
 from replicax.inputs.dataset import DistributedDataset, from_function, from_global_batches
 from replicax.inputs.options import InputContext, InputOptions
@@ -395,7 +395,8 @@ class Strategy(VariableOwner):
         """
         self._require_cross_replica("distribute_values_from_function")
         replicas = self._replicas
-        values = [value_fn(ValueContext(i, replicas.size)) for i in replicas.local_devices]
+        contexts = (ValueContext(i, replicas.size) for i in replicas.local_devices)
+        values = [with_own_memory(value_fn(context)) for context in contexts]
         # An empty list is an array of no rows if another replica has numbers there.
         has_peers = replicas.hosts.count > 1
 

@@ -14,6 +14,7 @@ from replicax.core.arrays import Shape
 from replicax.core.host_columns import ColumnStandIn, HostColumn
 from replicax.core.state_tree import StateTree
 from replicax.core.values import Mirrored, PerReplica
+from replicax.variables.trace_state import active_trace
 from replicax.variables.variable import Variable
 
 
@@ -102,7 +103,8 @@ class Arguments:
             is_plain = isinstance(leaf, np.generic) or type(leaf) is np.ndarray
             if not is_plain or array.dtype not in arrays.CANONICAL_DTYPES:
                 array = arrays.as_array(leaf, f"The argument {self.path(index)}")
-            return _shared(array.shape, array.dtype, False, None), array
+            # JAX may read host memory after the call has returned, when the caller refills it.
+            return _shared(array.shape, array.dtype, False, None), array.copy()
         return self._static(leaf, index), None
 
     def _static(self, leaf: Any, index: int) -> Static:
@@ -160,3 +162,9 @@ class Arguments:
             self.leaves[x.leaf_number] if type(x) is ColumnStandIn else x
             for x in state.leaves[: state.form.outer.num_leaves]
         )
+
+    def for_trace(self, values: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        """Like `with_arrays`. The trace fails if its function loses a change to an NNX object."""
+        args, kwargs = self.with_arrays(values)
+        active_trace().nnx_changes.watch((args, kwargs))
+        return args, kwargs

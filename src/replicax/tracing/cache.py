@@ -4,19 +4,18 @@ import collections
 import functools
 import types
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import jax
-
-from replicax.core.closures import named_values
 from replicax.core.context import current, warn
-from replicax.tracing.arguments import Arguments
+from replicax.core.jax_settings import tracing_settings
+from replicax.tracing.arguments import Arguments, Static
 from replicax.tracing.program import Program
-from replicax.variables.variable import is_stateful
+from replicax.tracing.reach import Reach
 
 _NEW_FUNCTIONS_BEFORE_WARNING = 5
 _SIGNATURES_BEFORE_WARNING = 10
+_VERSIONS_KEPT = 8  # A step may be given each of a few models in turn.
 
 
 def function_name(fn: Any) -> str:
@@ -31,27 +30,27 @@ def code_of(fn: Any) -> Any:
     return getattr(fn, "__code__", type(fn))
 
 
-def _bindings(fn: Any, seen: set[Any]) -> Iterator[tuple[Callable[[], Any], int]]:
-    """How to look up each Variable that `fn` or its helpers name, and its present id."""
-    fn = getattr(fn, "__func__", getattr(fn, "__wrapped__", fn))
-    if not isinstance(fn, types.FunctionType) or fn in seen:
-        return
-    seen.add(fn)
-    for value, getter in named_values(fn):
-        if is_stateful(value):
-            yield getter, id(value)
-        elif callable(value) and getattr(value, "__module__", None) == fn.__module__:
-            yield from _bindings(value, seen)
+class _Version(NamedTuple):
+    """A program, and the Variables that its function could reach when it was last right."""
+
+    program: Program
+    reach: Reach
 
 
 class _Entry:
-    """One function's programs, by signature."""
+    """One function's programs. For each key, the version that was used last comes first."""
 
-    def __init__(self, fn: Any, references: list[Any]) -> None:
+    def __init__(self, references: list[Any]) -> None:
         self.references = references
-        self.programs: dict[Any, Program] = {}
-        self.bindings = list(_bindings(fn, set()))
+        self.programs: dict[Any, list[_Version]] = {}
         self.has_warned = False
+
+    def drop_stale(self) -> None:
+        self.programs = {
+            key: alive
+            for key, versions in list(self.programs.items())
+            if (alive := [version for version in versions if not version.program.is_stale()])
+        }
 
 
 class ProgramCache:
@@ -67,21 +66,20 @@ class ProgramCache:
         is_method = type(fn) is types.MethodType
         identity = (id(fn.__self__), id(fn.__func__)) if is_method else id(fn)
         entry = self._entries.get(identity) or self._new_entry(fn, identity)
-        for getter, expected in entry.bindings:
-            if id(getter()) != expected:  # A notebook cell made the Variable anew.
-                entry = self._entries[identity] = _Entry(fn, entry.references)
-                break
-        config: Any = jax.config
-        key = (arguments.signature, config.jax_enable_x64, config.jax_default_matmul_precision, key)
-        program = entry.programs.get(key)
-        if program is None or program.is_stale():
-            program = build(fn, arguments)
-            program.line = getattr(code_of(fn), "co_firstlineno", None)
-            entry.programs = {k: p for k, p in entry.programs.items() if not p.is_stale()}
+        key = (arguments.signature, tracing_settings(), key)
+        if versions := entry.programs.get(key):
+            program, reach = versions[0]
+            if reach.is_unchanged(fn) and not program.is_stale():
+                return program
+        entry.drop_stale()
+        if key not in entry.programs:
             self._warn_of_new_signatures(fn, entry, arguments)
-            if program.is_reusable:
-                entry.programs[key] = program
-        return program
+        versions = entry.programs.get(key, [])
+        found = _right_version(versions, fn, arguments, build)
+        if found.program.is_reusable:
+            others = [version for version in versions if version.program is not found.program]
+            entry.programs[key] = [found, *others][:_VERSIONS_KEPT]
+        return found.program
 
     def _new_entry(self, fn: Any, identity: Any) -> _Entry:
         if not callable(fn):
@@ -101,7 +99,7 @@ class ProgramCache:
             except TypeError:
                 references.append(part)
         self._warn_of_new_functions(fn)
-        self._entries[identity] = _Entry(fn, references)
+        self._entries[identity] = _Entry(references)
         return self._entries[identity]
 
     def _warn_of_new_functions(self, fn: Any) -> None:
@@ -117,7 +115,10 @@ class ProgramCache:
             )
 
     def _warn_of_new_signatures(self, fn: Any, entry: _Entry, arguments: Arguments) -> None:
-        if entry.has_warned or len(entry.programs) + 1 < _SIGNATURES_BEFORE_WARNING:
+        if entry.has_warned:
+            return
+        signatures = {arguments.signature, *(key[0] for key in list(entry.programs))}
+        if len(signatures) < _SIGNATURES_BEFORE_WARNING:
             return
         entry.has_warned = True
         tree, kinds = next(reversed(entry.programs))[0]
@@ -134,3 +135,22 @@ class ProgramCache:
             f"{'; '.join(changes[:3])}. Pad the data to a few fixed shapes, and pass changing "
             "numbers as arrays."
         )
+
+
+def _right_version(
+    versions: list[_Version],
+    fn: Any,
+    arguments: Arguments,
+    build: Callable[[Any, Arguments], Program],
+) -> _Version:
+    """The program for the Variables that `fn` means now. In any doubt, `fn` is traced again."""
+    static = tuple(kind.value for kind in arguments.kinds if type(kind) is Static)
+    if versions:
+        reach = Reach(fn, static)
+        for program, then in versions:
+            if reach == then and reach.explains(program.written + program.read):
+                return _Version(program, reach)
+    new = build(fn, arguments)
+    new.line = getattr(code_of(fn), "co_firstlineno", None)
+    compiled = (version.program for version in versions if version.program.does_the_same_as(new))
+    return _Version(next(compiled, new), Reach(fn, static))

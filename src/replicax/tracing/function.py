@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
@@ -13,7 +13,7 @@ from replicax.core.mesh import default_replicas, outside_user_mesh
 from replicax.core.values import ReplicaSpec
 from replicax.tracing.arguments import Arguments
 from replicax.tracing.cache import ProgramCache, function_name
-from replicax.tracing.iterator_feed import IteratorFeed
+from replicax.tracing.iterator_feed import IteratorFeed, NeedsPython, allowing_python
 from replicax.tracing.program import Program, new_program
 from replicax.tracing.trace import record
 from replicax.variables.trace_state import TraceState, active_trace
@@ -31,7 +31,7 @@ def build_function(fn: Callable[..., Any], arguments: Arguments) -> Program:
         for kind in kinds:
             if isinstance(kind, ReplicaSpec):
                 active_trace().use(kind.replicas)
-        args, kwargs = arguments.with_arrays(
+        args, kwargs = arguments.for_trace(
             [k.wrap(x) if isinstance(k, ReplicaSpec) else x for k, x in zip(kinds, values)]
         )
         return fn(*args, **kwargs)
@@ -67,6 +67,7 @@ class Function:
         self._fn = fn
         self._programs = ProgramCache()
         self._feed = IteratorFeed(fn)
+        self._uncompiled: set[Hashable] = set()  # The signatures that loop over a dataset.
         functools.update_wrapper(self, fn, updated=())
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -79,16 +80,31 @@ class Function:
         for value in (*args, *kwargs.values()):
             if hasattr(type(value), "__next__"):
                 return self._feed.call(self._traced, args, kwargs)
-        program, arrays = self._traced(self._fn, args, kwargs)
-        return program(arrays)
+        try:
+            program, arrays = self._traced(self._fn, args, kwargs)
+        except NeedsPython:
+            pass
+        else:
+            return program(arrays)
+        return self._fn(*args, **kwargs)
 
     def _traced(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         arguments = Arguments(args, kwargs)
         scope = current.strategy and current.strategy._replicas, current.update_device
-        program = self._programs.program(fn, arguments, build_function, scope)
+        if self._uncompiled and arguments.signature in self._uncompiled:
+            raise NeedsPython
+        program = self._programs.program(fn, arguments, self._build, scope)
         if arguments.has_columns:
             return lambda arrays: arguments.with_columns(program(arrays)), arguments.arrays
         return program, arguments.arrays
+
+    def _build(self, fn: Callable[..., Any], arguments: Arguments) -> Program:
+        try:
+            with allowing_python():
+                return build_function(fn, arguments)
+        except NeedsPython:
+            self._uncompiled.add(arguments.signature)
+            raise
 
     def __reduce__(self) -> Any:
         return Function, (self._fn,)
@@ -102,7 +118,8 @@ def function(func: Any = None, **options: Any) -> Any:
     """Compiles a cross-replica function, with its `run`s, `reduce`s and writes, into one program.
 
     Arguments are traced or static as in `Strategy.run`. An iterator argument advances on each call
-    by as many items as the function takes.
+    by as many items as the function takes. A function that loops over a distributed dataset, or
+    calls `iter` on one, runs as Python on each call, with each of its `run`s compiled.
 
     Args:
         func: The function to compile.

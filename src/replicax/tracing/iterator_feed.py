@@ -3,17 +3,44 @@
 The first call runs uncompiled and counts the items that it takes. Later calls take that many
 ahead and pass them to the compiled function. Where the data ends early, or the function does
 more with the iterator than `next`, it runs uncompiled again, so no item is lost or repeated.
-So does a function that needs the value of an argument, as in `for _ in range(steps)`.
+So does a function that needs the value of an argument, as in `for _ in range(steps)`, and
+one that starts a pass over a distributed dataset.
 """
 
 import collections
+import contextlib
+import contextvars
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 
+from replicax.core.context import current
+from replicax.core.values import with_own_memory
 from replicax.tracing.arguments import Arguments
+
+_may_run_as_python = contextvars.ContextVar("may_run_as_python", default=False)
+
+
+class NeedsPython(BaseException):
+    """The traced function reads data as it goes, so it must run uncompiled."""
+
+
+@contextlib.contextmanager
+def allowing_python() -> Iterator[None]:
+    """Says that the caller handles `NeedsPython`."""
+    token = _may_run_as_python.set(True)
+    try:
+        yield
+    finally:
+        _may_run_as_python.reset(token)
+
+
+def leave_function_trace() -> None:
+    """Makes the `rx.function` that is being traced, if any, run uncompiled instead."""
+    if _may_run_as_python.get() and current.replica is None and not current.in_step:
+        raise NeedsPython
 
 
 class _NeedsSource(BaseException):
@@ -33,7 +60,7 @@ class _Items(Iterator[Any]):
 
     def __next__(self) -> Any:
         try:
-            item = self.items.popleft() if self.items else next(self._real())
+            item = self.items.popleft() if self.items else with_own_memory(next(self._real()))
         except StopIteration:
             self.is_countable = False
             raise
@@ -94,12 +121,14 @@ class IteratorFeed:
                 traced(self._taking_all, *replaced(list(map(_Items, self._samples[signature]))))
             except (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError):
                 self._counts[signature] = None
+            except NeedsPython:
+                self._counts[signature] = None
             except _NeedsSource:
                 pass
             del self._samples[signature]
         counts = self._counts.get(signature)
         ahead = [
-            list(itertools.islice(source, count))
+            list(map(with_own_memory, itertools.islice(source, count)))
             for source, count in zip(sources.values(), counts or itertools.repeat(0))
         ]
         is_distinct = len(sources) == sum(id(x) in sources for x in values)
@@ -107,7 +136,7 @@ class IteratorFeed:
             try:
                 program, arrays = traced(self._taking_all, *replaced(list(map(_Items, ahead))))
                 return program(arrays)
-            except _NeedsSource:
+            except (_NeedsSource, NeedsPython):
                 pass
         live = [_Items(items, source) for items, source in zip(ahead, sources.values())]
         new_args, new_kwargs = replaced(live)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
+from replicax import jaxprs
 from replicax.core import jax_compat, pacing
 from replicax.core.context import current
 from replicax.core.mesh import ReplicaMesh, outside_user_mesh, sharding_of
@@ -18,7 +19,14 @@ from replicax.tracing.arguments import Arguments, Shared
 from replicax.tracing.trace import Trace
 from replicax.variables.buffers import BufferStorage
 from replicax.variables.layout import Layout
-from replicax.variables.storage import VariableStorage, require_no_bare_jit, state_lock
+from replicax.variables.storage import (
+    CallbackSteps,
+    VariableStorage,
+    is_own_callback,
+    require_no_bare_jit,
+    state_lock,
+    while_writing,
+)
 from replicax.variables.trace_state import TraceState, active_trace
 
 # From each storage's stored arrays and the array arguments to the results and the written storages.
@@ -29,7 +37,11 @@ Body = Callable[
 
 
 class Program:
-    """Calls one `jax.jit` of (buffers to write, to read, *arguments), and donates the first."""
+    """Calls one `jax.jit` of (buffers to write, to read, *arguments), and donates the first.
+
+    A program that calls back into Python donates nothing. JAX runs it from Python code, where
+    Ctrl-C would drop its results, and its callbacks may read the Variables meanwhile.
+    """
 
     def __init__(
         self,
@@ -58,7 +70,10 @@ class Program:
         self._to_read = [s for s in self.read if isinstance(s, BufferStorage)]
         self._to_write = [(s, at) for s, at in _places(written) if isinstance(s, BufferStorage)]
         self._visitors = [s for s in self._held if s.replicas is None]
-        self._may_call_back = jax_compat.has_side_effects(trace.jaxpr)
+        self._jaxpr = trace.jaxpr
+        self._may_call_back = jax_compat.has_side_effects(trace.jaxpr) or any(
+            map(jax_compat.is_callback, jaxprs.all_equations(trace.jaxpr))
+        )
         self._is_paced = pacing.is_needed(replicas)
         self._has_run = False
         self._releases = VariableStorage.releases
@@ -118,7 +133,7 @@ class Program:
             program,
             in_shardings=(to_write, to_read, *args),
             out_shardings=(to_write, results),
-            donate_argnums=(0, *(i + 2 for i in self._donated)),
+            donate_argnums=() if self._may_call_back else (0, *(i + 2 for i in self._donated)),
         )
 
     @functools.cached_property
@@ -173,11 +188,20 @@ class Program:
 
     def is_stale(self) -> bool:
         """Whether one of its Variables is gone, so that the function must mean another now."""
-        if self._releases != VariableStorage.releases:
+        if self._releases != (releases := VariableStorage.releases):
             if any(storage.released for storage in self.written + self.read):
                 return True
-            self._releases = VariableStorage.releases
+            self._releases = releases  # The garbage collector may have raised the count since.
         return False
+
+    def does_the_same_as(self, other: "Program") -> bool:
+        """Whether two traces of one function use the same Variables in the same way."""
+        return (
+            other.is_reusable
+            and (self.written, self.read) == (other.written, other.read)
+            and self.results.tree.num_leaves == other.results.tree.num_leaves
+            and str(self._jaxpr) == str(other._jaxpr)
+        )
 
     def __call__(self, args: list[Any], to_place: Sequence[int] | None = None) -> Any:
         """`to_place` lists the arguments that may lie elsewhere, if the caller knows them."""
@@ -263,10 +287,46 @@ class Program:
             )
 
     def _run(self, args: list[Any]) -> list[Any]:
-        if self._may_call_back:  # A callback that reads a Variable would wait for the lock.
-            return self._exchange(args)
+        if not self._may_call_back:
+            return while_writing(self.written, self._exchange, args)
+        if not self._to_write or is_own_callback(self.written):
+            return self._run_beside_readers(args)
+        with CallbackSteps.lock:
+            try:
+                CallbackSteps.writing_now = self.written
+                return self._run_beside_readers(args)
+            finally:
+                CallbackSteps.writing_now = ()
+
+    def _run_beside_readers(self, args: list[Any]) -> list[Any]:
+        """Borrows the buffers as a reader does, so the Variables stay readable until it ends."""
+        replicas = self.replicas
         with state_lock:
-            return self._exchange(args)
+            for storage, _ in self._to_write:
+                CallbackSteps.have_run = storage.is_written_beside_callbacks = True
+            for storage in self._held:
+                storage.lent = True
+            to_read = [x for storage in self._to_read for x in storage.buffers_to_read(replicas)]
+            to_write = [x for s, _ in self._to_write for x in s.buffers_to_read(replicas)]
+        try:
+            final, outputs = self.compiled(to_write, to_read, *args)
+            if final and final[0].is_ready():  # If it has failed already, keep the old values.
+                final[0].block_until_ready()
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if jax_compat.was_interrupted(error):
+                raise KeyboardInterrupt from None
+            raise
+        with state_lock:
+            try:
+                self._store(final)
+            except BaseException:  # Ctrl-C must not leave some Variables a step behind.
+                self._store(final)
+                raise
+        return outputs
+
+    def _store(self, final: list[jax.Array]) -> None:
+        for storage, place in self._to_write:
+            storage.take_results(final[place])
 
     def _exchange(self, args: list[Any]) -> list[Any]:
         """Hands over the storages' buffers and stores the new ones."""
@@ -281,10 +341,11 @@ class Program:
             # With no Python code between the call and the append, Ctrl-C cannot drop the result,
             # which by then is the only copy of the state.
             done.extend(itertools.starmap(self.compiled, [(to_write, to_read, *args)]))
-        finally:
+            self._store(done[0][0])
+        except BaseException:
             if done:
-                for storage, place in self._to_write:
-                    storage.take_results(done[0][0][place])
+                self._store(done[0][0])
+            raise
         return done[0][1]
 
 

@@ -69,7 +69,7 @@ def _trace_step(
     new_context: Callable[[], ContextFields],
 ) -> tuple[Trace, list[list[Shape]]]:
     def call(values: Sequence[Any]) -> Any:
-        args, kwargs = arguments.with_arrays(values)
+        args, kwargs = arguments.for_trace(values)
         return fn(*args, **kwargs)
 
     def avals_on(replica: int) -> tuple[Any, ...]:

@@ -12,10 +12,13 @@ from jax.extend import core as jex
 from replicax import jaxprs
 from replicax.core import arrays, jax_compat
 from replicax.core.context import entered_for_tracing
+from replicax.core.references import holds_tracer
 from replicax.core.values import Mirrored, PerReplica
 from replicax.jaxprs.markers import Note, note_of
 from replicax.tracing.discharge import without_refs
 from replicax.tracing.vectorizing import Vectorizer
+from replicax.variables.nnx_changes import require_unchanged
+from replicax.variables.owner import VariableOwner
 from replicax.variables.storage import VariableStorage
 from replicax.variables.trace_state import NeedsRefs, TraceState, storage_input_p
 
@@ -43,6 +46,7 @@ class Results:
                 continue
             wrappers.append(wrapper)
             found.append(jnp.asarray(leaf) if keeps_weak_types else arrays.strongly_typed(leaf))
+        _require_no_tracer(tree, static)
         return cls(tree, static, tuple(wrappers)), found
 
     def build(self, values: Sequence[Any]) -> Any:
@@ -52,6 +56,18 @@ class Results:
         return self.tree.unflatten(
             static[i] if i in static else next(remaining) for i in range(self.tree.num_leaves)
         )
+
+
+def _require_no_tracer(tree: Any, static_leaves: dict[int, Any]) -> None:
+    """All that is no array is returned as it is, by every call."""
+    for part in (*static_leaves.values(), tree):
+        if holds_tracer(part, ends_at=(VariableOwner, VariableStorage)):
+            what = "pytree with a static field" if part is tree else type(part).__name__
+            raise TypeError(
+                f"The step returns a {what} that holds a traced array, which has no value outside "
+                "the step. Return a dict or a NamedTuple, or make the array a leaf of a pytree, as "
+                "`jax.tree_util.register_dataclass` does."
+            )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,11 +157,13 @@ def record(
         trace_state = new_trace_state()
         trace_state.only_in_refs = only_in_refs
         with entered_for_tracing(trace_state=trace_state, **context), trace_state.exits:
-            results, outputs = Results.of(call(inputs), keeps_weak_types)
-            found.append((trace_state, results))
-            return outputs + [
-                x for storage in trace_state.written for x in trace_state.read(storage)
-            ]
+            result = call(inputs)
+            results, outputs = Results.of(result, keeps_weak_types)
+            outputs += [x for storage in trace_state.written for x in trace_state.read(storage)]
+            trace_state.nnx_changes.keep(result)
+            suspects = trace_state.nnx_changes.suspects()
+            found.append((trace_state, results, [suspect.message for suspect in suspects]))
+            return outputs + [x for suspect in suspects for x in (suspect.old, suspect.new)]
 
     jaxpr = None
     while jaxpr is None:
@@ -163,7 +181,11 @@ def record(
                     "and write it after, choosing the value with `jnp.where`."
                 ) from error
             only_in_refs = set()
-    ((trace_state, results),) = found
+    ((trace_state, results, suspicions),) = found
+    if suspicions:
+        require_unchanged(jaxpr, suspicions)
+        whole, end = jaxpr, -2 * len(suspicions)
+        jaxpr = jax.make_jaxpr(lambda *inputs: jaxprs.evaluate(whole, inputs)[:end])(*avals)
     if trace_state.has_refs:
         with_refs = jaxpr
         jaxpr = jax.make_jaxpr(lambda *inputs: without_refs(with_refs, inputs))(*avals)

@@ -7,7 +7,12 @@ import jax
 
 from replicax.core.context import current
 from replicax.core.mesh import ReplicaMesh, in_new_buffers
-from replicax.variables.storage import VariableStorage, require_no_bare_jit, state_lock
+from replicax.variables.storage import (
+    VariableStorage,
+    require_no_bare_jit,
+    state_lock,
+    while_writing,
+)
 from replicax.variables.trace_state import active_trace
 
 
@@ -60,9 +65,12 @@ class BufferStorage(VariableStorage):
 
     def store(self, arrays: Sequence[jax.Array]) -> None:
         """Replaces the arrays with ones that already lie as they are stored."""
-        with state_lock:
-            self.set_arrays(list(arrays))
-            self.lent = True
+        while_writing([self], self._store, arrays, True)
+
+    def _store(self, arrays: Sequence[jax.Array], is_lent: bool) -> None:
+        self.lent = True  # First, so that an interrupt leaves nothing of the user's to donate.
+        self.set_arrays(list(arrays))
+        self.lent = is_lent
 
     def buffers_to_read(self, replicas: ReplicaMesh) -> list[jax.Array]:
         """What a program on these replicas takes."""

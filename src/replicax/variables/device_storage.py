@@ -19,7 +19,7 @@ from replicax.core.mesh import ReplicaMesh, outside_user_mesh, own_copy
 from replicax.core.values import ReplicaSpec
 from replicax.cross_replica import combining
 from replicax.jaxprs.markers import Note, mark
-from replicax.variables import conversions, rows, shard_ops, snapshots, views
+from replicax.variables import conversions, rows, scattering, shard_ops, snapshots, views
 from replicax.variables.buffers import BufferStorage
 from replicax.variables.initial import InitialValue
 from replicax.variables.layout import Layout
@@ -28,10 +28,12 @@ from replicax.variables.shard import Shard, unshard
 from replicax.variables.storage import (
     ReadRegions,
     SavedArray,
+    ScatterOp,
     Update,
     require_concrete,
     require_no_bare_jit,
     state_lock,
+    while_writing,
 )
 from replicax.variables.structure import Structure
 from replicax.variables.trace_state import active_trace
@@ -137,16 +139,71 @@ class DeviceStorage(BufferStorage):
         values = require_concrete(values, self.name, Note.MIRRORED_WRITE)
         if self.owner is not None:
             values = self.owner.hosts.agree_on_write(self.job_name, values)
-        with jax.core.eval_context(), state_lock:
-            new = self._to_stored(values, is_total)
-            if update:
-                self.require_value()
-                new = self._updated(update, new)
-            self.store(new)
-            self.lent = False
+        with jax.core.eval_context():
+            while_writing([self], self._replace, self._to_stored(values, is_total), update)
 
-    def _updated(self, update: Callable[[Any, Any], Any], new: list[jax.Array]) -> list[jax.Array]:
+    def _replace(self, new: list[Any], update: Update) -> None:
+        if update:
+            self.require_value()
+            new = self._updated(update, new)
+        self._store(new, False)
+
+    def _updated(self, update: Callable[[Any, Any], Any], new: list[Any]) -> list[jax.Array]:
         return list(map(update, self.arrays, new))
+
+    def scatter(self, op: ScatterOp, indices: Any, values: Any) -> None:
+        (layout,), replicas = self.layouts, self.replicas
+        updates = scattering.Updates(*jax.lax.stop_gradient((indices, values)))
+        if layout.per_replica and not (current.in_step and _has_own_copy()):
+            self.write([scattering.on_whole_array(op)(self.read()[0], updates)], None)
+            return
+        if current.in_step:
+            trace_state, updates = active_trace(), self._shared(op, updates)
+            (shard,), dims = trace_state.read(self), layout.sharded_dims
+            new = scattering.in_shard(op, shard, dims, trace_state.replicas, updates)
+            trace_state.write(self, [new])
+            return
+        apply = scattering.on_whole_array(op)
+        if replicas is not None and not (layout.is_stored_whole and current.trace_state):
+            apply = scattering.on_stored_array(replicas, layout, op)
+        if current.trace_state is None:
+            self._scatter_now(apply, updates)
+        else:
+            active_trace().write(self, [apply(active_trace().read(self)[0], updates)])
+
+    def _shared(self, op: ScatterOp, updates: scattering.Updates) -> scattering.Updates:
+        """The updates that this replica applies in a step."""
+        trace_state, aggregation = active_trace(), self.aggregation
+        if self.layouts[0].per_replica:
+            return scattering.Updates(*map(jnp.asarray, updates))
+        from_replicas = current.replica is not None and current.update_device is None
+        if from_replicas and aggregation is not VariableAggregation.NONE:
+            group = Group.of(trace_state.replicas)
+            if op in ("min", "max", "update") and aggregation.name in ("SUM", "MEAN"):
+                raise NotImplementedError(
+                    f"`scatter_{op}` cannot take the {aggregation.name} of the replicas' updates "
+                    f"to {self.name}. Use aggregation='only_first_replica', or none and "
+                    "`ctx.all_gather` the indices and the values."
+                )
+            if aggregation is VariableAggregation.MEAN:
+                trace_state.equal_weights.append(f"The MEAN aggregation of {self.name}")
+            lengths = trace_state.lengths(updates.indices)
+            updates = scattering.aggregated(aggregation, updates, group, lengths)
+        return scattering.Updates(*mark(updates, Note.MIRRORED_WRITE, self.name))
+
+    @outside_user_mesh
+    def _scatter_now(self, apply: Callable[..., jax.Array], updates: Sequence[Any]) -> None:
+        updates, replicas = require_concrete(updates, self.name, Note.MIRRORED_WRITE), self.replicas
+        if self.owner is not None:
+            updates = self.owner.hosts.agree_on_write(self.job_name, updates)
+        with jax.core.eval_context():
+            placed = (
+                replicas.place(x, replicas.replicated)
+                if replicas
+                else jax.device_put(own_copy(x), self.home)
+                for x in updates
+            )
+            while_writing([self], self._replace, [scattering.Updates(*placed)], apply)
 
     def _to_stored(self, values: Sequence[Any], is_total: bool) -> list[jax.Array]:
         pairs = zip(values, self.layouts)
@@ -271,7 +328,7 @@ class UnownedStorage(CentralStorage):
     def take_results(self, buffers: list[jax.Array]) -> None:
         self.buffers, self.lent = buffers, False
 
-    def _updated(self, update: Callable[[Any, Any], Any], new: list[jax.Array]) -> list[jax.Array]:
+    def _updated(self, update: Callable[[Any, Any], Any], new: list[Any]) -> list[jax.Array]:
         # The old and the new arrays may lie on different devices.
         return [
             update(old, jax.device_put(x, old.sharding) if old.committed else x)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,13 @@ from jax.extend import core as jex
 from jax.sharding import NamedSharding, PartitionSpec
 
 from replicax import jaxprs
-from replicax.core import arrays, jax_compat
-from replicax.core.mesh import ReplicaMesh, outside_user_mesh, sharding_of
+from replicax.core import arrays, jax_compat, nnx_graph
+from replicax.core.context import warn
+from replicax.core.mesh import ReplicaMesh, axis_names_in, outside_user_mesh, sharding_of
 from replicax.variables.structure import Structure
+
+# A value's structure, its arrays, and their annotations.
+_Checked: TypeAlias = tuple[Structure, list[Any], list[PartitionSpec | None]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +27,7 @@ class InitialValue:
 
     structure: Structure
     leaves: list[Any]
+    annotations: list[PartitionSpec | None]  # What Flax's `with_partitioning` says of each.
     compute: Callable[[], Sequence[Any]] | None = None
     jaxpr: jex.ClosedJaxpr | None = None  # That of `compute`.
 
@@ -34,6 +39,10 @@ class InitialValue:
 
     def specs(self, replicas: ReplicaMesh) -> list[PartitionSpec]:
         """How each array is sharded on the replicas' mesh, or would be once it is computed."""
+        each = zip(self._own_specs(replicas), self.annotations, self.leaves)
+        return [own or _on_mesh(asked, leaf.ndim, replicas) for own, asked, leaf in each]
+
+    def _own_specs(self, replicas: ReplicaMesh) -> list[PartitionSpec]:
         own = [replicas.spec_of(sharding_of(leaf)) for leaf in self.leaves]
         if self.jaxpr is None or not _is_annotated(self.jaxpr, replicas):
             return own
@@ -49,6 +58,7 @@ class InitialValue:
         cls, value: Any, name: str, dtype: Any, shape: Any, seeds: Iterator[int]
     ) -> "InitialValue":
         """`seeds` gives each JAX initializer a key of its own, the same in every run."""
+        dtype = _available(dtype, name)
         if shape is not None:
             shape = (shape,) if isinstance(shape, int) else tuple(shape)
         if callable(value) and (
@@ -67,15 +77,53 @@ class InitialValue:
 
     @classmethod
     def _traced(cls, initialize: Callable[[], Any], name: str, dtype: Any) -> "InitialValue":
-        structures = []
+        found = []
 
         def flat() -> list[Any]:
-            structure, leaves = _checked(initialize(), name, dtype)
-            structures.append(structure)
+            structure, leaves, annotations = _checked_result(initialize, name, dtype)
+            found.append((structure, annotations))
             return leaves
 
         jaxpr, shapes = jax.make_jaxpr(flat, return_shape=True)()
-        return cls(structures[0], shapes, jex.jaxpr_as_fun(jaxpr), jaxpr)
+        ((structure, annotations),) = found
+        return cls(structure, shapes, annotations, jex.jaxpr_as_fun(jaxpr), jaxpr)
+
+
+def _checked_result(initialize: Callable[[], Any], name: str, dtype: Any) -> _Checked:
+    try:
+        return _checked(initialize(), name, dtype)
+    except ValueError as error:
+        if not nnx_graph.is_for_want_of_a_mesh(error):
+            raise
+        # NNX cannot shard its annotated Variables without `jax.set_mesh`, but the strategy can.
+        with nnx_graph.without_eager_sharding():
+            checked = _checked(initialize(), name, dtype)
+        if not any(checked[2]):
+            error.add_note("Return the module or its `nnx.state`, which keep their annotations.")
+            raise
+        return checked
+
+
+def _on_mesh(spec: PartitionSpec | None, rank: int, replicas: ReplicaMesh) -> PartitionSpec:
+    """An annotation without the axes that this mesh lacks, so that one model suits any mesh."""
+    known = replicas.mesh.axis_names
+    kept = [tuple(x for x in axis_names_in(entry) if x in known) or None for entry in spec or ()]
+    return PartitionSpec(*kept) if any(kept) and len(kept) <= rank else PartitionSpec()
+
+
+def _available(dtype: Any, name: str) -> Any:
+    """`dtype`, or with a warning, the narrower one that JAX uses in its place."""
+    if dtype is None or arrays.is_key(dtype):
+        return dtype
+    narrow = jax.dtypes.canonicalize_dtype(dtype)
+    # As in JAX, Python's `int` and `float` ask for no width.
+    if narrow != jnp.dtype(dtype) and not any(dtype is kind for kind in arrays.NUMBER_TYPES):
+        warn(
+            f"{jnp.dtype(dtype)} is asked for, but JAX has no 64-bit types enabled, so {name} will "
+            f"be {narrow}, and may overflow or round. Call `jax.config.update('jax_enable_x64', "
+            f"True)` first, or ask for {narrow}."
+        )
+    return narrow
 
 
 def _shardings_asked(eqn: jex.JaxprEqn) -> Sequence[object]:
@@ -144,8 +192,8 @@ def _without_arguments(
     return lambda: initializer(jax.random.key(seed), shape, *typed)
 
 
-def _checked(value: Any, name: str, dtype: Any) -> tuple[Structure, list[Any]]:
-    structure, leaves = Structure.of(value)
+def _checked(value: Any, name: str, dtype: Any) -> _Checked:
+    structure, leaves = Structure.of(value, keeps_ties=True)
     if value is None or (structure.static_leaves and not leaves):
         raise TypeError(
             f"The initial value of {name} holds no array: {value!r:.80}. Give an array, a "
@@ -156,7 +204,17 @@ def _checked(value: Any, name: str, dtype: Any) -> tuple[Structure, list[Any]]:
         what = f"The initial value of {structure.label(name, index)}"
         target = None if arrays.is_key(getattr(leaf, "dtype", float)) else dtype
         if isinstance(leaf, jax.ShapeDtypeStruct):
-            checked.append(leaf if target is None else leaf.update(dtype=jnp.dtype(target)))
+            checked.append(
+                leaf.update(dtype=_available(leaf.dtype if target is None else target, name))
+            )
         else:
             checked.append(arrays.as_array(leaf, what, target))
-    return structure, checked
+    return structure, checked, _annotations(value, structure)
+
+
+def _annotations(value: Any, structure: Structure) -> list[PartitionSpec | None]:
+    if structure.is_single:
+        return [None]
+    nodes = jax.tree.leaves_with_path(value, lambda x: nnx_graph.annotated_spec(x) is not None)
+    specs = {path: nnx_graph.annotated_spec(node) for path, node in nodes}
+    return [specs.get(path[:-1]) for path in structure.paths]

@@ -3,7 +3,7 @@
 import abc
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -22,6 +22,7 @@ from replicax.variables.structure import Structure
 
 # From the old value and the argument to the new value. None replaces the old value.
 Update: TypeAlias = Callable[[Any, Any], Any] | None
+ScatterOp: TypeAlias = Literal["add", "sub", "mul", "div", "min", "max", "update"]
 # A slice with a start and a stop for each axis, in the array's own coordinates, with no padding.
 Region: TypeAlias = tuple[slice, ...]
 # From the number of one of a Variable's arrays and a region of it to the values, for many in order.
@@ -30,6 +31,20 @@ ReadRegions: TypeAlias = Callable[[Iterable[tuple[int, Region]]], Iterator[np.nd
 # Held from handing buffers to a program until its results are stored, so that no other thread
 # reads a donated buffer.
 state_lock = threading.RLock()
+
+_T = TypeVar("_T")
+
+
+class CallbackSteps:
+    """Orders the writes to Variables that a step with a callback writes.
+
+    Such a step cannot hold `state_lock` while it runs, since its callback may read a Variable. It
+    holds `lock`, for which only other writers of such Variables wait. Take it before `state_lock`.
+    """
+
+    lock = threading.RLock()
+    have_run = False
+    writing_now: Sequence["VariableStorage"] = ()
 
 
 class SavedArray(Protocol):
@@ -55,6 +70,8 @@ class VariableStorage(abc.ABC):
     """
 
     releases = 0  # Counts the storages that lost their Variable, so that programs notice in O(1).
+    variables_made = 0  # Likewise: a function can only mean a new Variable if one has been made.
+    is_written_beside_callbacks = False
     home: Device | None = None  # The one device that holds the arrays between steps, if any.
     packing: Packing | None = None
 
@@ -102,6 +119,10 @@ class VariableStorage(abc.ABC):
         """Applies checked, whole `values`, by the rules of the calling context."""
 
     @abc.abstractmethod
+    def scatter(self, op: ScatterOp, indices: Any, values: Any) -> None:
+        """Changes the only array, by `values[i]` where row `i` of `indices` points."""
+
+    @abc.abstractmethod
     def snapshot(self, hosts: Hosts, turn: int) -> Sequence[SavedArray]:
         """The present arrays, whatever is written later. `turn` spreads the writing over hosts."""
 
@@ -142,6 +163,29 @@ class VariableStorage(abc.ABC):
     def to_arrays(self, buffers: Sequence[Any]) -> Sequence[Any]:
         """Unpacks traced buffers."""
         return self.packing.to_arrays(buffers) if self.packing else buffers
+
+
+def while_writing(storages: Sequence[VariableStorage], write: Callable[..., _T], *args: Any) -> _T:
+    """Calls `write(*args)` while no other thread reads or writes these storages."""
+    with state_lock:
+        if not (CallbackSteps.have_run and any(s.is_written_beside_callbacks for s in storages)):
+            return write(*args)
+        if is_own_callback(storages):
+            return write(*args)
+    with CallbackSteps.lock, state_lock:
+        return write(*args)
+
+
+def is_own_callback(storages: Sequence[VariableStorage]) -> bool:
+    """Whether the writer is a callback of the step that holds the lock, so it must not wait."""
+    if not (CallbackSteps.writing_now and jax_compat.is_in_callback()):
+        return False
+    for storage in set(storages).intersection(CallbackSteps.writing_now):
+        raise RuntimeError(
+            f"{storage.name} is written by a callback while a step that writes it is running, so "
+            "one write would be lost. Return the value from the callback and assign it in the step."
+        )
+    return True
 
 
 def require_no_bare_jit(name: str) -> None:

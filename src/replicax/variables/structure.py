@@ -14,6 +14,7 @@ from replicax.core.state_tree import is_equinox_module
 from replicax.core.values import PerReplica
 from replicax.variables.layout import Layout, whole_shape_of
 from replicax.variables.shard import Shard, step_replicas
+from replicax.variables.ties import Ties
 
 _ARRAY_LIKE = (*arrays.ARRAY_TYPES, jax.ShapeDtypeStruct, PerReplica)
 
@@ -34,13 +35,17 @@ class Structure:
     treedef: Any
     static_leaves: dict[int, Any]
     paths: tuple[Any, ...]
+    ties: Ties | None = None  # A tied weight is one array, with the path of its first place.
 
     @classmethod
-    def of(cls, tree: Any) -> tuple["Structure", list[Any]]:
+    def of(cls, tree: Any, *, keeps_ties: bool = False) -> tuple["Structure", list[Any]]:
         """The structure of `tree`, and its arrays as they were given."""
         leaves, treedef = jax.tree.flatten_with_path(tree, arrays.is_number_list)
         static, paths, found = {}, [], []
+        ties = Ties.of(tree) if keeps_ties else None
         for index, ((path, leaf), convert) in enumerate(zip(leaves, _numbers_are_arrays(tree))):
+            if ties and index in ties.leaves:
+                continue
             is_number = isinstance(leaf, arrays.NUMBER_TYPES) or arrays.is_number_list(leaf)
             is_foreign_array = hasattr(leaf, "__array__") and not isinstance(leaf, type)
             if isinstance(leaf, _ARRAY_LIKE) or is_foreign_array or (is_number and convert):
@@ -48,7 +53,7 @@ class Structure:
                 found.append(leaf)
             else:
                 static[index] = leaf
-        return cls(treedef, static, tuple(paths)), found
+        return cls(treedef, static, tuple(paths), ties), found
 
     @property
     def is_single(self) -> bool:
@@ -57,12 +62,9 @@ class Structure:
     @property
     def plain_paths(self) -> list[Any]:
         """`paths` as users write them, with no key for the box that Flax puts round an array."""
-        given = iter(self.paths)
-        each = [
-            () if i in self.static_leaves else next(given) for i in range(self.treedef.num_leaves)
-        ]
-        paths = without_box_keys(each, self.treedef)
-        return [path for i, path in enumerate(paths) if i not in self.static_leaves]
+        leaves = range(self.treedef.num_leaves)
+        given = dict(zip(self.of_arrays(leaves), self.paths))
+        return self.of_arrays(without_box_keys([given.get(i, ()) for i in leaves], self.treedef))
 
     def label(self, name: str, index: int) -> str:
         """Names array `index` of the Variable `name` in a message."""
@@ -70,16 +72,45 @@ class Structure:
         return f"{name} at {path}" if path else name
 
     def build(self, values: Sequence[Any], *, with_static: bool = True) -> Any:
-        """The pytree with `values` for its arrays."""
-        remaining = iter(values)
+        """The pytree with `values` for its arrays.
+
+        Without `with_static`, all else is None, and so are the later places of a tied weight.
+        """
+        remaining, ties = iter(values), self.ties
         static = self.static_leaves if with_static else dict.fromkeys(self.static_leaves)
+        static = static | dict.fromkeys(ties.leaves) if ties else static
         count = self.treedef.num_leaves
-        return self.treedef.unflatten(
+        tree = self.treedef.unflatten(
             [static[i] if i in static else next(remaining) for i in range(count)]
         )
+        return ties.retied(tree) if ties and with_static else tree
 
     def match(self, tree: Any, what: str, name: str) -> list[Any]:
-        """What `tree` has in the place of each array."""
+        """What a gradient has in the place of each array. A tied weight's places add up."""
+        entries = self._entries(tree, what, name)
+        if self.ties:
+            self.ties.add_up(tree, entries)
+        return self.of_arrays(entries)
+
+    def match_value(self, tree: Any, what: str, name: str) -> list[Any]:
+        """What a new value has in the place of each array. A tied weight's places must agree."""
+        entries = self._entries(tree, what, name)
+        if self.ties and (leaf := self.ties.first_conflict(entries)) is not None:
+            index = self.of_arrays(range(len(entries))).index(leaf)
+            raise ValueError(
+                f"{what} has several arrays for {self.label(name, index)}, which is tied, and they "
+                "may differ: `jax.tree.map` and `jax.grad` untie weights. Use an `rx.Optimizer`, "
+                "change the module in place, or keep `nnx.state(model)` in the Variable."
+            )
+        return self.of_arrays(entries)
+
+    def of_arrays(self, for_each_leaf: Sequence[Any]) -> list[Any]:
+        """From something for each leaf of the pytree, that of each array."""
+        tied = self.ties.leaves if self.ties else {}
+        skipped = self.static_leaves.keys() | tied.keys()
+        return [entry for i, entry in enumerate(for_each_leaf) if i not in skipped]
+
+    def _entries(self, tree: Any, what: str, name: str) -> list[Any]:
         if isinstance(tree, ArrayOperators):
             tree = jax.tree.map(lambda leaf: leaf, tree)
         try:
@@ -98,7 +129,7 @@ class Structure:
                     f"{what} has {entry!r:.60} where {name} holds {static!r:.60}, which is not "
                     "an array and cannot change. Make it an array when you make the Variable."
                 )
-        return [entry for i, entry in enumerate(entries) if i not in self.static_leaves]
+        return entries
 
 
 def _equal(a: Any, b: Any) -> bool:

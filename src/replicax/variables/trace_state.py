@@ -12,6 +12,7 @@ from replicax.core import jax_compat
 from replicax.core.context import current, new_trace_key
 from replicax.core.mesh import ReplicaMesh
 from replicax.jaxprs.markers import Note, mark
+from replicax.variables.nnx_changes import NnxChanges
 from replicax.variables.storage import VariableStorage
 
 # Stands for a storage's arrays until the trace ends: only then is it known which storages are used.
@@ -53,6 +54,7 @@ class TraceState:
         self.equal_weights: list[str] = []  # Means in the step that do not weigh by rows.
         self.only_in_refs: set[VariableStorage] | None = None
         self.closed_over: set[VariableStorage] = set()
+        self.nnx_changes = NnxChanges()
         self.exits = contextlib.ExitStack()  # Closed when the trace ends.
         self._root = jax_compat.current_trace()
         self._manual_axes = jax.sharding.get_abstract_mesh().manual_axes

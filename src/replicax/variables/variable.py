@@ -12,12 +12,15 @@ from replicax.core import arrays
 from replicax.core.context import current
 from replicax.core.enums import VariableAggregation, VariableSynchronization
 from replicax.variables import partitioners, views
+from replicax.variables.indexing import require_in_range
 from replicax.variables.initial import InitialValue
 from replicax.variables.layout import Layout
 from replicax.variables.owner import NO_STRATEGY, StorageRequest, VariableOwner, current_owner
+from replicax.variables.scatter_methods import ScatterMethods
 from replicax.variables.settings import SettingOperators
 from replicax.variables.storage import Update, VariableStorage
 from replicax.variables.structure import Structure, checked_array
+from replicax.variables.trace_state import active_trace
 
 _ARRAY_ATTRIBUTES = frozenset(
     "T all any argmax argmin astype at flatten item mT max mean min prod ravel reshape "  # noqa: SIM905
@@ -51,7 +54,7 @@ def is_stateful(value: object) -> bool:
     return issubclass(type(value), Variable | Stateful)
 
 
-class Variable(SettingOperators):
+class Variable(ScatterMethods, SettingOperators):
     """An array, or a pytree of arrays, that lives on the devices of the strategy in scope.
 
     Args:
@@ -60,7 +63,7 @@ class Variable(SettingOperators):
             `jax.ShapeDtypeStruct`s, nothing is allocated until you assign or restore a value.
         trainable: Whether an `Optimizer` may take it. By default true, unless it is sync-on-read.
         name: Used in messages.
-        dtype: Converts the arrays.
+        dtype: Converts the arrays. A 64-bit one needs `jax_enable_x64`, and warns without it.
         synchronization: `"auto"` or `"on_write"` keeps all copies equal. With `"on_read"` each
             replica has its own, and a read outside the step aggregates them.
         aggregation: `"sum"`, `"mean"` or `"only_first_replica"` combines the replicas' writes.
@@ -86,8 +89,8 @@ class Variable(SettingOperators):
         trainable: bool | None = None,
         name: str | None = None,
         dtype: Any = None,
-        synchronization: VariableSynchronization | str = "auto",
-        aggregation: VariableAggregation | str = "none",
+        synchronization: VariableSynchronization | str | None = "auto",
+        aggregation: VariableAggregation | str | None = "none",
         shape: Sequence[int] | None = None,
         partitioner: Any = None,
     ) -> None:
@@ -98,8 +101,8 @@ class Variable(SettingOperators):
             )
         owner = current_owner()
         self._name = name or "Variable"
-        self._synchronization = VariableSynchronization(synchronization)
-        aggregation = VariableAggregation(aggregation)
+        self._synchronization = _synchronization_of(synchronization)
+        aggregation = VariableAggregation("none" if aggregation is None else aggregation)
         if self._synchronization is VariableSynchronization.NONE:
             raise ValueError(
                 "synchronization='none' would let the copies drift apart. Use 'on_write' for "
@@ -144,6 +147,7 @@ class Variable(SettingOperators):
         self._strategy: Any = None if owner is NO_STRATEGY else owner
         self._structure, self._own_storage, self._label = structure, storage, storage.name
         owner._storages.add(storage)
+        VariableStorage.variables_made += 1
 
     @property
     def _storage(self) -> VariableStorage:
@@ -158,6 +162,11 @@ class Variable(SettingOperators):
     def name(self) -> str:
         """The name that messages use."""
         return self._name
+
+    @property
+    def distribute_strategy(self) -> Any:
+        """The strategy in whose scope it was made, or None."""
+        return self._strategy
 
     @property
     def trainable(self) -> bool:
@@ -199,12 +208,18 @@ class Variable(SettingOperators):
         On several hosts, all must read a sharded or sync-on-read Variable together, and
         each gets the whole of it.
         """
-        return self._structure.build(self._storage.read())
+        return self._handed_out(self._storage.read())
 
     @property
     def local(self) -> Any:
         """Like `value`, but inside a step it leaves sharded arrays in shards, for `rx.unshard`."""
-        return self._structure.build(self._storage.read_local())
+        return self._handed_out(self._storage.read_local())
+
+    def _handed_out(self, values: Sequence[Any]) -> Any:
+        tree = self._structure.build(values)
+        if current.trace_state is not None and not self._structure.is_single:
+            active_trace().nnx_changes.watch(tree, self._storage)
+        return tree
 
     @property
     def shards(self) -> list[jax.Array]:
@@ -271,12 +286,14 @@ class Variable(SettingOperators):
 
     def _write(self, value: Any, update: Update) -> Self:
         structure, label = self._structure, self._label
-        entries = structure.match(value, "The value written", label)
+        entries = structure.match_value(value, "The value written", label)
         checked = [
             checked_array(entry, layout, f"The value written to {structure.label(label, i)}")
             for i, (entry, layout) in enumerate(zip(entries, self._storage.layouts))
         ]
         self._storage.write(checked, update)
+        if current.trace_state is not None:
+            active_trace().nnx_changes.keep(value, self._storage)
         return self
 
     def __jax_array__(self) -> jax.Array:
@@ -288,7 +305,10 @@ class Variable(SettingOperators):
         return np.asarray(self.numpy(), dtype=dtype)
 
     def __getitem__(self, key: Any) -> Any:
-        return self._storage.read_item(key) if self._structure.is_single else self.value[key]
+        if not self._structure.is_single:
+            return self.value[key]
+        require_in_range(key, self.shape, self._label)
+        return self._storage.read_item(key)
 
     def __iter__(self) -> Any:
         return iter(self.value)
@@ -331,6 +351,10 @@ class Variable(SettingOperators):
         return self._storage.html(self._name, self._structure)
 
 
+def _synchronization_of(given: VariableSynchronization | str | None) -> VariableSynchronization:
+    return VariableSynchronization("auto" if given is None else given)
+
+
 def _check_aggregation(aggregation: VariableAggregation, initial: InitialValue) -> None:
     for leaf in initial.leaves:
         no_mean = not arrays.is_inexact(leaf.dtype)
@@ -355,7 +379,7 @@ def _for_each_array(given: Any, structure: Structure) -> list[partitioners.Parti
             f"partitioner, or one (or None) for each part of the value. {str(error)[:300]}"
         ) from None
     each = [p for p, part in zip(prefix, parts) for _ in jax.tree.leaves(part)]
-    return [p for i, p in enumerate(each) if i not in structure.static_leaves]
+    return structure.of_arrays(each)
 
 
 def _register_as_pytree(cls: type[Variable]) -> None:
@@ -382,7 +406,7 @@ def create_mirrored_variable(
         A mirrored Variable, or a sync-on-read one if `synchronization` says so.
     """
     variable_options.setdefault("partitioner", partitioners.FixedShardsPartitioner(1))
-    synchronization = VariableSynchronization(variable_options.get("synchronization", "auto"))
+    synchronization = _synchronization_of(variable_options.get("synchronization"))
     if synchronization is VariableSynchronization.ON_READ:
         del variable_options["partitioner"]
     with strategy.scope():

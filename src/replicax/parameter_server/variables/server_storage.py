@@ -27,14 +27,16 @@ from replicax.parameter_server.variables.initializers import Initializer
 from replicax.parameter_server.variables.remote_arrays import RemoteArrays, check_rows, pull
 from replicax.parameter_server.variables.server_access import ServerAccess
 from replicax.parameter_server.variables.server_program import ServerProgram
+from replicax.parameter_server.variables.server_scatter import scatter_write
 from replicax.tracing.program import Body, Program, RemoteStorage
 from replicax.tracing.trace import Trace
-from replicax.variables import partitioners
+from replicax.variables import partitioners, scattering
 from replicax.variables.layout import Layout
 from replicax.variables.owner import StorageRequest
 from replicax.variables.storage import (
     ReadRegions,
     SavedArray,
+    ScatterOp,
     Update,
     require_concrete,
     require_no_bare_jit,
@@ -195,6 +197,15 @@ class ServerStorage(RemoteStorage, OnServers):
             values = list(map(arrays.strongly_typed, values))
             active_trace().write(self, list(map(update, self.read(), values)) if update else values)
         self._send(update, values)
+
+    def scatter(self, op: ScatterOp, indices: Any, values: Any) -> None:
+        if current.trace_state is None:
+            indices, values = require_concrete([indices, values], self.name, Note.TRACED)
+        else:  # This is dead code unless the step reads the whole Variable afterwards.
+            updates = scattering.Updates(*map(jnp.asarray, (indices, values)))
+            active_trace().write(self, [scattering.scattered(op, self.read()[0], updates)])
+        build = functools.partial(scatter_write, self.remote, self.name, op)
+        self.channel.write(build, [indices, values], {self.remote.owner})
 
     def _send(self, update: Update, values: Sequence[Any]) -> None:
         build = functools.partial(self.remote.assignment, _OPERATIONS.get(update, update))
