@@ -1,16 +1,16 @@
-"""What the side channel adds to a steady step at 1,024 hosts, which are simulated.
+"""What the side channel adds to a steady step at 1,024 hosts, most of which are simulated.
 
-    python -m benchmarks.side_channel [hosts ...]
+    python -m benchmarks.side_channel [hosts]
 
-The hub and the relays are the real ones, over TCP on 127.0.0.1, and serve every host's messages:
-its batch's shapes and checksum, the fingerprints of a step's arguments, and its status twice a
-second. Other hosts work at the same time on a real cluster, so what counts is the processor time
-on the busiest one. To that is added the time that one host's own thread takes to send and read.
+Two hosts are real: the chief, and the relay with the largest subtree. Each serves its connections
+over TCP on 127.0.0.1, and gets what its subtree would send in a loop of 50 ms steps with default
+options: every batch's shapes and checksum, the fingerprints of the arguments, and every host's
+status twice a second. Each message wakes it anew. The figure is processor time: that of the busier
+of the two, and that of a host's own client.
 """
 
 import atexit
 import json
-import resource
 import socket
 import statistics
 import sys
@@ -23,103 +23,124 @@ from replicax.multihost.hosts import ClusterHosts
 from replicax.multihost.hub import Hub
 from replicax.multihost.hub_client import HubClient
 from replicax.multihost.json_socket import JsonSocket
-from replicax.multihost.relay import Relay
+from replicax.multihost.relay import TICK_SECONDS, Relay
 from replicax.multihost.timeouts import Timeouts
 from replicax.multihost.watchdog import HostStatus
 
-ROUNDS, STEPS = 7, 20
-STEPS_BETWEEN_REPORTS = 10  # As with steps of 50 ms.
+ROUNDS, STEPS = 9, 50
+STEP_SECONDS = 0.05
+STEPS_IN_A_REPORT, STEPS_IN_A_TICK = round(0.5 / STEP_SECONDS), round(TICK_SECONDS / STEP_SECONDS)
 BATCH = [json.dumps([[[[32, 224, 224, 3], "float32"], [[32], "int32"]]]), 123456789]
 PROGRAM = "run train_step of line 12 on " + "float32[32,224,224,3], " * 10
 
 
-def connected_pair(listener):
-    near = socket.create_connection(listener.getsockname())
-    return JsonSocket(near), JsonSocket(listener.accept()[0])
-
-
-def build(subtree, names, listener, clients, threads):
-    """Starts the nodes of a subtree, and returns its parent's end of the connection to it."""
-    host = subtree.start
-    clients[host], own_end = connected_pair(listener)
-    if len(subtree) == 1:
-        return own_end
-    children = {host: own_end}
-    for branch in tree.branches(subtree):
-        children[branch.start] = build(branch, names, listener, clients, threads)
-    if host:
-        upward, parents_end = connected_pair(listener)
-        parent = tree.path_to(host, len(names))[-2].start
-        node = Relay(children, len(subtree), names, parent, upward)
-    else:
-        node, parents_end = Hub(children, names, Timeouts(heartbeat=1e6)), None
-    threads[host] = threading.Thread(target=node.serve, daemon=True)
-    threads[host].start()
-    return parents_end
-
-
-def simulate_step(others, step):
-    """The messages that `HubClient` sends in a steady loop of `run` and `reduce`."""
-    for host, channel in others.items():
-        runs = [[host, host + 1, BATCH]]
-        channel.send({"kind": "post", "topic": "batches", "number": step, "runs": runs})
-        if step % STEPS_BETWEEN_REPORTS == 0 and step:
-            programs = range(2 * (step - STEPS_BETWEEN_REPORTS), 2 * step, 2)
-            entries = [[program, [[host, host + 1, "0.001"]]] for program in programs]
-            channel.send({"kind": "arguments", "entries": entries})
-            status = HostStatus(2 * step + host % 2, PROGRAM, where="train.py:40, in <module>")
-            channel.send({"kind": "status", "statuses": [[host, status]]})
-
-
-def cpu_seconds(thread):
-    return time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
-
-
-def measure(count):
-    """Milliseconds a step on the chief, on the busiest relay, and in one host's own threads."""
-    names, clients, nodes = [f"worker {i}" for i in range(count)], {}, {}
+def connected_pair():
     with socket.create_server((LOOPBACK, 0)) as listener:
-        build(range(count), names, listener, clients, nodes)
-    # The last host has a real client. It is not the chief, so that it leaves the hub's time alone.
-    before = set(threading.enumerate())
-    client = HubClient(clients.pop(count - 1), names, count - 1, Timeouts(heartbeat=1e6))
-    hosts = ClusterHosts(client)
-    own_threads = set(threading.enumerate()) - before
-    atexit.unregister(hosts._leave)
-    samples, step = {"chief": [], "relay": [], "own": []}, 0
-    for _ in range(ROUNDS):
-        started = {thread: cpu_seconds(thread) for thread in (*nodes.values(), *own_threads)}
-        own = 0
+        near = socket.create_connection(listener.getsockname())
+        return JsonSocket(near), JsonSocket(listener.accept()[0])
+
+
+def messages_from(hosts, step):
+    """What these hosts send in one step, as their relay has merged it."""
+    ends = [hosts.start, hosts.stop]
+    yield {"kind": "post", "topic": "batches", "number": step, "runs": [[*ends, BATCH]]}
+    if step % STEPS_IN_A_REPORT == 0:
+        programs = range(step, step + STEPS_IN_A_REPORT)
+        yield {"kind": "arguments", "entries": [[i, [[*ends, "0.001"]]] for i in programs]}
+    if step % STEPS_IN_A_TICK == 0:  # Half of the hosts report in each tick.
+        reporting = hosts[step // STEPS_IN_A_TICK % 2 :: 2]
+        status = HostStatus(step, PROGRAM, where="train.py:40, in <module>")
+        yield {"kind": "status", "statuses": [[host, status] for host in reporting]}
+
+
+def answer(step, count):
+    return {"kind": "round", "topic": "batches", "number": step, "runs": [[0, count, BATCH]]}
+
+
+class SimulatedSubtree:
+    """One real node of the tree, and stand-ins for the hosts at the far ends of its connections."""
+
+    def __init__(self, subtree, names):
+        self._count, self._step = len(names), 0
+        self._ends, children = {}, {}
+        for hosts in subtree[:1], *tree.branches(subtree):
+            self._ends[hosts], children[hosts.start] = connected_pair()
+        self._parent, upward = connected_pair() if subtree.start else (None, None)
+        if upward:
+            self._node = Relay(children, len(subtree), names, 0, upward)
+        else:
+            self._node = Hub(children, names, Timeouts())
+
+    def seconds_per_step(self):
+        self._used = 0.0
         for _ in range(STEPS):
-            simulate_step(clients, step)
-            own -= time.thread_time()
-            answers = hosts.share("batches", BATCH)
-            hosts._arguments.add(2 * step, [0.001])
-            own += time.thread_time()
-            assert answers == [BATCH] * count
-            for channel in clients.values():
-                channel.socket.recv(1 << 16)
-            step += 1
-        used = {thread: cpu_seconds(thread) - start for thread, start in started.items()}
-        samples["chief"].append(used[nodes[0]])
-        samples["relay"].append(max([used[nodes[host]] for host in nodes if host], default=0))
-        samples["own"].append(own + sum(used[thread] for thread in own_threads))
-    return {name: [1e3 * x / STEPS for x in seconds] for name, seconds in samples.items()}
+            self._take_step()
+            self._step += 1
+        return self._used / STEPS
+
+    def _take_step(self):
+        for hosts, end in self._ends.items():
+            for message in messages_from(hosts, self._step):
+                end.send(message)
+                self._timed(self._node.read_ready, 1)
+        if self._parent:
+            assert any(message["kind"] == "post" for message in self._parent.receive(1 << 20))
+            self._parent.send(answer(self._step, self._count))
+            self._timed(self._node.read_ready, 1)
+        if self._step % STEPS_IN_A_TICK == 0:
+            self._timed(self._node._tick, time.monotonic())
+        for end in self._ends.values():
+            assert answer(self._step, self._count) in end.receive()
+
+    def _timed(self, fn, argument):
+        self._used -= time.thread_time()
+        fn(argument)
+        self._used += time.thread_time()
 
 
-def main(counts):
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 4 * sum(counts) + 1024), hard))
-    for count in counts:
-        times = measure(count)
-        totals = [max(chief, relay) + own for chief, relay, own in zip(*times.values())]
-        parts = ", ".join(f"{name} {statistics.median(each):.2f}" for name, each in times.items())
-        print(
-            f"{count} hosts, {tree.depth(count)} levels: {statistics.median(totals):.2f} ms a step "
-            f"({min(totals):.2f} to {max(totals):.2f}), target at most 1; {parts}",
-            flush=True,
-        )
+class OwnClient:
+    """One real client, whose hub is a stand-in."""
+
+    def __init__(self, names):
+        own_end, self._hub = connected_pair()
+        before = set(threading.enumerate())
+        self._hosts = ClusterHosts(HubClient(own_end, names, 0, Timeouts(heartbeat=1e6)))
+        self._threads = set(threading.enumerate()) - before
+        atexit.unregister(self._hosts._leave)  # It would wait for the other hosts.
+
+    def seconds_per_step(self):
+        hosts, used = self._hosts, -self._in_background()
+        for _ in range(STEPS):
+            used -= time.thread_time()
+            hosts._arguments.add(0, [0.001])
+            ticket = hosts.post("batches", BATCH)
+            used += time.thread_time()
+            self._hub.receive()
+            self._hub.send(answer(ticket.number, hosts.count))
+            used -= time.thread_time()
+            types, checksums = zip(*hosts.collect(ticket, "waits for a batch"))
+            assert len(set(types)) == len(set(checksums)) == 1
+            used += time.thread_time()
+        return (used + self._in_background()) / STEPS
+
+    def _in_background(self):
+        clocks = (time.pthread_getcpuclockid(thread.ident) for thread in self._threads)
+        return sum(map(time.clock_gettime, clocks))
 
 
 if __name__ == "__main__":
-    main(list(map(int, sys.argv[1:])) or [1024])
+    count = int(sys.argv[1]) if sys.argv[1:] else 1024
+    names = [f"worker {index}" for index in range(count)]
+    parts = {
+        "the chief": SimulatedSubtree(range(count), names),
+        "a relay": SimulatedSubtree(max(tree.branches(range(count)), key=len), names),
+        "a host's own client": OwnClient(names),
+    }
+    rounds = [[1e3 * part.seconds_per_step() for part in parts.values()] for _ in range(ROUNDS)]
+    for name, times in zip(parts, zip(*rounds)):
+        print(f"{name}: {statistics.median(times):.2f} ms a step")
+    totals = [max(chief, relay) + own for chief, relay, own in rounds]
+    print(
+        f"{count} hosts in {tree.depth(count)} levels: {statistics.median(totals):.2f} ms a step "
+        f"({min(totals):.2f} to {max(totals):.2f}), target at most 1"
+    )

@@ -37,6 +37,7 @@ class ClusterHosts(Hosts):
         self.count, self.index = len(client.names), client.index
         self._client = client
         self._order = list(range(self.count))  # The hub's number for each of JAX's processes.
+        self._is_in_order = True
         self._predictor = NextProgramPredictor()
         self._preemption = PreemptionSync(client)
         self._arguments = ArgumentLog()
@@ -50,6 +51,7 @@ class ClusterHosts(Hosts):
         """Takes JAX's process index, which on a TPU pod follows the chips and not the tasks."""
         indices = self.share("process indices", index)
         self._order = [host for _, host in sorted(zip(indices, self._order))]
+        self._is_in_order = self._order == sorted(self._order)
         self.index = index
 
     def announce(
@@ -85,7 +87,7 @@ class ClusterHosts(Hosts):
         return values and self._in_order(values)
 
     def _in_order(self, values: list[Any]) -> list[Any]:
-        return [values[host] for host in self._order]
+        return values if self._is_in_order else [values[host] for host in self._order]
 
     def drop_topic(self, topic: str) -> None:
         self._client.drop(topic)

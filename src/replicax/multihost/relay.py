@@ -29,11 +29,15 @@ class TreeNode(abc.ABC):
         with self._selector:
             tick_at = 0.0
             while self._children:
-                for key, _ in self._selector.select(TICK_SECONDS):
-                    self._read(key.data)
+                self.read_ready(TICK_SECONDS)
                 if (now := time.monotonic()) > tick_at:
                     tick_at = now + TICK_SECONDS
                     self._tick(now)
+
+    def read_ready(self, timeout: float) -> None:
+        """Handles the messages that have come, and waits for at most `timeout` for the first."""
+        for key, _ in self._selector.select(timeout):
+            self._read(key.data)
 
     def _read(self, host: int) -> None:
         messages = self._children[host].receive()
