@@ -5,7 +5,7 @@
 Two hosts are real: the chief, and the relay with the largest subtree. Each serves its connections
 over TCP on 127.0.0.1, and gets what its subtree would send in a loop of 50 ms steps with default
 options: every batch's shapes and checksum, the fingerprints of the arguments, and every host's
-status twice a second. Each message wakes it anew. The figure is processor time: that of the busier
+status. Each message wakes it anew. The figure is processor time: that of the busier
 of the two, and that of a host's own client.
 """
 
@@ -24,12 +24,15 @@ from replicax.multihost.hub import Hub
 from replicax.multihost.hub_client import HubClient
 from replicax.multihost.json_socket import JsonSocket
 from replicax.multihost.relay import TICK_SECONDS, Relay
-from replicax.multihost.timeouts import Timeouts
+from replicax.multihost.timeouts import REPORT_SECONDS, Timeouts
 from replicax.multihost.watchdog import HostStatus
 
-ROUNDS, STEPS = 9, 50
+ROUNDS, STEPS = 9, 80
 STEP_SECONDS = 0.05
-STEPS_IN_A_REPORT, STEPS_IN_A_TICK = round(0.5 / STEP_SECONDS), round(TICK_SECONDS / STEP_SECONDS)
+STEPS_IN_A_REPORT, STEPS_IN_A_TICK = (
+    round(REPORT_SECONDS / STEP_SECONDS),
+    round(TICK_SECONDS / STEP_SECONDS),
+)
 BATCH = [json.dumps([[[[32, 224, 224, 3], "float32"], [[32], "int32"]]]), 123456789]
 PROGRAM = "run train_step of line 12 on " + "float32[32,224,224,3], " * 10
 
@@ -40,15 +43,16 @@ def connected_pair():
         return JsonSocket(near), JsonSocket(listener.accept()[0])
 
 
-def messages_from(hosts, step):
+def messages_from(hosts, step, count):
     """What these hosts send in one step, as their relay has merged it."""
     ends = [hosts.start, hosts.stop]
     yield {"kind": "post", "topic": "batches", "number": step, "runs": [[*ends, BATCH]]}
     if step % STEPS_IN_A_REPORT == 0:
         programs = range(step, step + STEPS_IN_A_REPORT)
         yield {"kind": "arguments", "entries": [[i, [[*ends, "0.001"]]] for i in programs]}
-    if step % STEPS_IN_A_TICK == 0:  # Half of the hosts report in each tick.
-        reporting = hosts[step // STEPS_IN_A_TICK % 2 :: 2]
+    if step % STEPS_IN_A_TICK == 0:
+        ticks = Timeouts().report_stride(count) * STEPS_IN_A_REPORT // STEPS_IN_A_TICK
+        reporting = hosts[step // STEPS_IN_A_TICK % ticks :: ticks]
         status = HostStatus(step, PROGRAM, where="train.py:40, in <module>")
         yield {"kind": "status", "statuses": [[host, status] for host in reporting]}
 
@@ -80,7 +84,7 @@ class SimulatedSubtree:
 
     def _take_step(self):
         for hosts, end in self._ends.items():
-            for message in messages_from(hosts, self._step):
+            for message in messages_from(hosts, self._step, self._count):
                 end.send(message)
                 self._timed(self._node.read_ready, 1)
         if self._parent:

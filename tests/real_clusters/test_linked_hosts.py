@@ -1,6 +1,7 @@
 """Two hosts with a link between them, which can be cut."""
 
 import json
+import os
 import pathlib
 import sys
 
@@ -32,6 +33,8 @@ def test_training(network):
 
 @pytest.mark.parametrize("fault", ["cut link", "killed host"])
 def test_a_fault_ends_the_job_and_names_the_other_host(network, fault):
+    # A silent host is named after 16 s then, and JAX aborts the job after 20 s at the earliest.
+    os.environ["REPLICAX_HEARTBEAT_TIMEOUT"] = "40"
     hosts = network.linked_hosts()
     chief, worker = runs = start_training(network, hosts, "endless")
     for run in runs:

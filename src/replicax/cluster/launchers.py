@@ -270,5 +270,5 @@ def _require_alone() -> None:
                 f"{name} is {os.environ[name]}, so this process is one of several, but it cannot "
                 f"find the others. {fix} {_ALONE}"
             )
-    if name := first_set(_KUBERNETES_RANK, *_MPI_RANKS):
-        _logger.warning("%s is 0, and this process trains alone. Are there others? %s", name, fix)
+    if rank := first_set(_KUBERNETES_RANK, *_MPI_RANKS):
+        _logger.warning("%s is 0, and this process trains alone. Are there others? %s", rank, fix)

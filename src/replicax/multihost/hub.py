@@ -1,5 +1,6 @@
 """The root of the side channel: a thread on the chief that completes rounds and ends the job."""
 
+import itertools
 import time
 from collections.abc import Mapping, Sequence
 
@@ -31,13 +32,14 @@ class Hub(TreeNode):
     ) -> None:
         super().__init__(children, len(names), names)
         self._watchdog = Watchdog(names, timeouts, time.monotonic())
+        self._ticks, self._stride = itertools.count(), timeouts.report_stride(len(names))
         self._open_rounds: dict[Ticket, Round] = {}
         self._expiring: dict[Ticket, float] = {}
         self._expired: dict[Ticket, Round] = {}  # Kept until the late hosts have posted too.
         # Each level of relays may hold a post back for two ticks.
         self._relay_delay = 2 * TICK_SECONDS * (tree.depth(len(names)) - 1)
         self._failure: tuple[float, str, int] | None = None  # Due time, text and host.
-        self._over = False
+        self._over = self._has_failed = False
 
     def _handle(self, message: Message) -> None:
         match message["kind"]:
@@ -78,8 +80,8 @@ class Hub(TreeNode):
         if key.topic == EXIT and len(runs) > 1:
             doing = [f"finished after call {count}: {last}" for count, last in spread(runs)]
             self._end(describe_mismatch(self._names, dict(enumerate(doing))), [])
-        if not self._over and rounds is self._open_rounds:
-            self._over = key.topic == EXIT
+        if not self._has_failed and rounds is self._open_rounds:
+            self._over |= key.topic == EXIT
             self._answer(key, runs=runs)
 
     def _expire(self, now: float) -> None:
@@ -102,13 +104,15 @@ class Hub(TreeNode):
     def _tick(self, now: float) -> None:
         if self._over:
             return
-        self._broadcast({"kind": "heard"})
         self._expire(now)
         if self._failure:
             due, text, host = self._failure
             if now > due:
                 self._end(text, [host])
             return
+        if next(self._ticks) % self._stride:
+            return
+        self._broadcast({"kind": "heard"})
         for finding in self._watchdog.inspect(self._open_rounds, now):
             if finding.fatal:
                 self._end(finding.text, finding.culprits)
@@ -117,5 +121,5 @@ class Hub(TreeNode):
 
     def _end(self, text: str, culprits: Sequence[int], lost: bool = False) -> None:
         if not self._over:
-            self._over = True
+            self._over = self._has_failed = True
             self._broadcast({"kind": "end", "text": text, "culprits": culprits, "lost": lost})

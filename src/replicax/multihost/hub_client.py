@@ -14,7 +14,7 @@ from replicax.multihost.activity import ActivityMonitor
 from replicax.multihost.failure_shutdown import FailureShutdown, uncaught_error
 from replicax.multihost.json_socket import JsonSocket, Message
 from replicax.multihost.rounds import spread
-from replicax.multihost.timeouts import Timeouts
+from replicax.multihost.timeouts import REPORT_SECONDS, Timeouts
 from replicax.multihost.watchdog import (
     EXIT,
     FINISHED,
@@ -26,7 +26,6 @@ from replicax.multihost.watchdog import (
 
 _logger = logging.getLogger("replicax")
 
-_REPORT_SECONDS = 0.5
 _SECONDS_FOR_CULPRITS = 3.0
 _SECONDS_FOR_VERDICT = 3.0
 _BUSY_CHARACTERS = 300
@@ -62,7 +61,7 @@ class HubClient:
         self._finished = threading.Event()
 
     def start(self, before_report: Callable[[], None]) -> None:
-        """Starts to receive, and to report this host's status twice a second."""
+        """Starts to receive, and to report this host's status, twice a second in a small job."""
         tasks = {"receive": self._receive, "report": lambda: self._report(before_report)}
         for name, target in tasks.items():
             threading.Thread(target=target, name=f"replicax-{name}", daemon=True).start()
@@ -179,8 +178,11 @@ class HubClient:
 
     def _report(self, before_report: Callable[[], None]) -> None:
         last_programs, idle_reports = 0, 0
-        while not self._finished.wait(_REPORT_SECONDS):
+        stride, turns = self._timeouts.report_stride(len(self.names)), itertools.count(self.index)
+        while not self._finished.wait(REPORT_SECONDS):
             before_report()
+            if next(turns) % stride:
+                continue
             with self._changed:  # The wait and the count must be read at the same moment.
                 wait, programs = self._waits.get(self.activity.loop_thread), self.programs
             compiling, where = self.activity.is_compiling, self.activity.where()
@@ -193,7 +195,7 @@ class HubClient:
             status = HostStatus(programs, last, compiling, running, where, wait)
             self.send({"kind": "status", "statuses": [[self.index, status]]})
             self._unanswered += 1
-            is_silent = self._unanswered == self._timeouts.silence // _REPORT_SECONDS + 2
+            is_silent = self._unanswered == self._timeouts.silence // (stride * REPORT_SECONDS) + 2
             if is_silent and not self.shutdown.text:
                 above = " or ".join(self.names[host] for host in self._above)
                 _logger.warning("replicax: %s", describe_silence(above, self._timeouts))

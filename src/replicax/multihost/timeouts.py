@@ -8,6 +8,8 @@ import os
 
 # Hosts say whom they wait for after this long, whatever the time-outs are.
 NOTICE_SECONDS = 20.0
+REPORT_SECONDS = 0.5
+_HOSTS_AT_FULL_RATE = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +24,10 @@ class Timeouts:
     def silence(self) -> float:
         """When a silent host is named, ahead of JAX, which may abort after half the time-out."""
         return max(0.4 * self.heartbeat, 2)
+
+    def report_stride(self, hosts: int) -> int:
+        """How many times less often a large job's hosts report, and its watchdog looks."""
+        return max(1, min(math.ceil(hosts / _HOSTS_AT_FULL_RATE), int(min(self.silence, 8) / 2)))
 
     @classmethod
     def choose(cls, **given: float | None) -> Timeouts:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from replicax.cluster.roles import join_names
 from replicax.core.hosts import Ticket
 from replicax.multihost import tree
-from replicax.multihost.timeouts import NOTICE_SECONDS, Timeouts
+from replicax.multihost.timeouts import NOTICE_SECONDS, REPORT_SECONDS, Timeouts
 
 PROGRAMS = "programs"
 EXIT = "exit"
@@ -128,11 +128,12 @@ class Watchdog:
         silent -= self._called_silent | {h for h, s in enumerate(self._statuses) if s.compiling}
         self._called_silent |= silent
         # Reports pass through other hosts, and one that is frozen silences all those below it.
+        lag = REPORT_SECONDS * (1 + self._timeouts.report_stride(len(self._names)))
         named = [
             host
             for host in sorted(silent)
             if all(
-                now - self._heard[above.start] < limit - 1
+                now - self._heard[above.start] < limit - lag
                 for above in tree.path_to(host, len(self._names))[1:-1]
             )
         ]
