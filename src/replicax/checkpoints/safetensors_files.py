@@ -46,7 +46,8 @@ class FileArray(NamedTuple):
         if 0 in self.shape:
             return np.zeros(self.shape, self.dtype)[region]
         flat = np.memmap(self.file, self.dtype, "r", self.offset, (math.prod(self.shape),))
-        return np.asarray(flat).reshape(self.shape)[(*region, ...)]
+        whole = np.asarray(flat).reshape(self.shape)
+        return whole[region] if region else whole
 
 
 def local_path(path: str | os.PathLike[str]) -> pathlib.Path:

@@ -75,14 +75,14 @@ class _VariableArrays(KeyedArrays):
             return storage.load(lambda wanted: (readers[i](at) for i, at in wanted))  # type: ignore[misc]
         # A storage loads all its arrays. On devices the skipped ones are put back afterwards.
         on_devices = storage if isinstance(storage, BufferStorage) else None
-        old = on_devices.lend() if on_devices else storage.snapshot(self.hosts, 0)
+        old: Any = on_devices.lend() if on_devices else storage.snapshot(self.hosts, 0)
 
         def read(i: int, region: Region) -> np.ndarray:
             if reader := readers[i]:
                 return reader(region)
             if on_devices:
                 return np.zeros([span.stop - span.start for span in region], self.types[i][1])
-            return old[i].read(region)  # type: ignore[union-attr]
+            return old[i].read(region)
 
         replace = storage.load(lambda wanted: (read(*each) for each in wanted))
 

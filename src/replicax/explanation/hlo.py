@@ -63,7 +63,7 @@ class Computation:
 
 class Execution(NamedTuple):
     instruction: Instruction
-    count: int  # In one run of the program.
+    times: int  # In one run of the program.
     caller: Computation  # The nearest one round it that is no fusion.
 
 
@@ -124,7 +124,7 @@ class HloModule:
 
     def source_of(self, instruction: Instruction) -> str:
         """The user's line that led to it, or else a library's."""
-        frames, lines = self._tables.get("StackFrames", {}), []
+        frames, lines = self._tables.get("StackFrames", {}), list[str]()
         number = int(instruction.find(r"stack_frame_id=(\d+)") or 0)
         # Some versions of XLA print each parent's number one too high. The first frame has none.
         excess = _fields(frames[1])["parent_frame_id"] if frames else 0
