@@ -125,3 +125,10 @@ def test_no_product_of_empty_arrays_reaches_the_compiler():
     (batch,) = strategy.distribute_dataset([TABLE[:0]])
     assert "dot_general" not in lowered(strategy, step, TABLE, batch)
     assert_close(strategy.reduce("sum", strategy.run(step, (TABLE, batch))), 0 * TABLE)
+
+
+def test_a_weak_type_stays_weak_on_an_empty_replica():
+    strategy, rows = mirrored(2), TABLE[:1].astype("f2")
+    (batch,) = strategy.distribute_dataset([rows])
+    got = strategy.run(lambda x, slope: x * jnp.where(x > 0, 1.0, slope), (batch, 0.5))
+    assert_close(strategy.gather(got, 0), np.where(rows > 0, rows, rows / 2))

@@ -93,5 +93,6 @@ def _linked(result: Any, operands: Sequence[Any]) -> Any:
         if isinstance(x, jax.core.Tracer) and not (x.size and result.size):
             nothing = lax.slice(lax.reshape(x, (x.size,)), (0,), (0,))
             nothing = lax.real(nothing) if jnp.iscomplexobj(x) else nothing
-            result = lax.add(result, lax.reduce_sum(nothing, (0,)).astype(result.dtype))
+            # `full_like` keeps a weak type weak, as it is on the replicas that have rows.
+            result = lax.add(result, lax.full_like(result, lax.reduce_sum(nothing, (0,))))
     return result
