@@ -3,9 +3,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
-from tools import assert_close, mirrored, variable
+from tools import assert_close, lowered, mirrored, variable
 
 import replicax as rx
 from replicax import jaxprs
@@ -190,3 +191,22 @@ def test_only_the_writes_after_the_last_read_or_branch_become_results():
     replayed = jax.make_jaxpr(last.replay)(X)
     assert len(last.writes) == len(replayed.out_avals) == 2
     assert names(replayed).count("replicax_server_call") == 3
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_count_that_a_checkpoint_sums_again_is_not_taken_for_an_all_reduced_loss():
+    def centred(x):
+        return jnp.sin(x - rx.get_replica_context().moments(x, 0)[0])
+
+    def step(x, finish):
+        layers = jax.checkpoint(lambda x: lax.fori_loop(0, 2, lambda _, x: centred(x), centred(x)))
+        optimizer.apply_gradients(jax.grad(lambda w: finish(layers(w * x).sum()))(w.value))
+
+    strategy = mirrored(2)
+    with strategy.scope():
+        w = rx.Variable(1.0)
+        optimizer = rx.Optimizer(optax.sgd(0.1), w)
+    (x,) = strategy.distribute_dataset([np.arange(4.0)])
+    lowered(strategy, lambda x: step(x, jnp.positive), x)
+    with pytest.warns(UserWarning, match="all-reduced loss"):
+        lowered(strategy, lambda x: step(x, jax.checkpoint(lambda y: lax.psum(y, "replica"))), x)

@@ -32,4 +32,5 @@ from replicax.jaxprs.higher_order import (
     open_equation,
     rebuild,
     recomputed_operands,
+    repeats_forward_pass,
 )

@@ -88,6 +88,11 @@ def is_recomputation(eqn: jex.JaxprEqn) -> bool:
     return eqn.primitive.name == "remat2" and eqn.params["differentiated"]
 
 
+def repeats_forward_pass(eqn: jex.JaxprEqn) -> bool:
+    """Whether it is forward work that a `jax.checkpoint` does again. Only its name shows that."""
+    return "rematted_computation" in str(eqn.source_info.name_stack)
+
+
 def recomputed_operands(eqn: jex.JaxprEqn) -> list[int]:
     """The operands to put behind a barrier if `eqn` is inlined, or XLA undoes the checkpoint."""
     if not (is_recomputation(eqn) and eqn.params["prevent_cse"]):

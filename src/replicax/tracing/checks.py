@@ -24,6 +24,7 @@ from replicax.variables.trace_state import storage_input_p
 _SUMMED = 1 << 30  # Comes from an all-reduced sum, and from nothing that differs by replica.
 _OVERCOUNTED = 1 << 29  # Comes from differentiating an all-reduced scalar.
 _BACKWARD = 1 << 28  # Only in `control`: the equation is inside part of a backward pass.
+_REPEATED = 1 << 27  # Only in `control`: it is forward work, which a backward pass repeats.
 _SAME_RESULT = {"psum", "pmax", "pmin", "all_gather", "psum_invariant", "all_gather_invariant"}
 _UNPREDICTABLE = {"rng_uniform", "pure_callback"}  # Each replica makes its own call.
 
@@ -51,6 +52,10 @@ def divergent_control_flow(
     return checker.divergent
 
 
+def _pass_of(eqn: jex.JaxprEqn) -> int:
+    return _BACKWARD * jax_compat.is_backward(eqn) | _REPEATED * jaxprs.repeats_forward_pass(eqn)
+
+
 class _Checker(jaxprs.Dataflow[int]):
     def __init__(self, replicas: ReplicaMesh, uneven: bool) -> None:
         self._axes = replicas.axes
@@ -68,7 +73,7 @@ class _Checker(jaxprs.Dataflow[int]):
         return fact & self.any_axis
 
     def enter(self, opened: jaxprs.Opened[int], control: int) -> list[int]:
-        results = super().enter(opened, control | _BACKWARD * jax_compat.is_backward(opened.eqn))
+        results = super().enter(opened, control | _pass_of(opened.eqn))
         choice = opened.selector
         if opened.is_condition(0):
             choice = self.run(opened.bodies[0], opened.fixed[0] + results, control)
@@ -88,7 +93,7 @@ class _Checker(jaxprs.Dataflow[int]):
         for body in jaxprs.nested_jaxprs(eqn):  # Any of its inputs may come from any operand.
             jaxpr = jax_compat.open_jaxpr(body)[0]
             closed = jex.ClosedJaxpr(jaxpr, [0] * len(jaxpr.constvars))  # Some come with no values.
-            inside = control | _BACKWARD * jax_compat.is_backward(eqn)
+            inside = control | _pass_of(eqn)
             bits |= self.join(self.run(closed, [bits] * len(jaxpr.invars), inside))
         axes = self.join([self._bit.get(axis, 0) for axis in jaxprs.named_axes(eqn)])
         if jaxprs.is_collective(eqn, self._axes):
@@ -118,7 +123,10 @@ class _Checker(jaxprs.Dataflow[int]):
         if name == "psum":
             # The gradient of an all-reduced loss starts by summing a 1 from each replica.
             is_constant_scalar = not bits & self.any_axis and not operand.shape
-            if is_constant_scalar and (control & _BACKWARD or jax_compat.is_backward(eqn)):
+            if (
+                is_constant_scalar
+                and (control | _pass_of(eqn)) & (_BACKWARD | _REPEATED) == _BACKWARD
+            ):
                 bits |= _OVERCOUNTED
             elif bits & axes and operand.dtype != jnp.int32:
                 bits |= _SUMMED
