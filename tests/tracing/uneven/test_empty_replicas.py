@@ -55,6 +55,8 @@ FUNCTIONS = {
     "fft": lambda x, w, ids: jnp.fft.fft(x).real,
     "conv": lambda x, w, ids: lax.conv(x[:, None], w[:2, None], (1,), "SAME"),
     "vmap": lambda x, w, ids: jax.vmap(lambda row, i: row[i] + w[i])(x, ids),
+    "vmap of conv": lambda x, w, ids: jax.vmap(jnp.convolve, (0, None))(x, w[0]),
+    "vmap of gather": lambda x, w, ids: jax.vmap(lambda row: row[np.int32([2, 0])])(x),
     "rounded": lambda x, w, ids: jnp.round(x) * jnp.sign(w[:1]) + jnp.zeros_like(x),
 }
 

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import core as jex
 
 from replicax.core import arrays, jax_compat
 
@@ -64,12 +65,15 @@ class EmptyReplicaAids:
         }
 
     def _linking(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        # Under `vmap` a convolution skips an empty batch, which its operands' shapes do not show.
+        always = isinstance(getattr(original, "__self__", None), jex.Primitive)
+
         @functools.wraps(original)
         def call(*args: Any, **options: Any) -> Any:
             result = original(*args, **options)
             if threading.get_ident() != self._thread:
                 return result
-            return _linked(result, [*args, *options.values()])
+            return _linked(result, [*args, *options.values()], always)
 
         return call
 
@@ -87,10 +91,10 @@ def _is_float_array(x: object) -> bool:
     return isinstance(x, jax.Array) and arrays.is_inexact(x.dtype)
 
 
-def _linked(result: Any, operands: Sequence[Any]) -> Any:
+def _linked(result: Any, operands: Sequence[Any], always: bool = False) -> Any:
     """`result` plus a sum of none of each operand's entries, where either of the two is empty."""
     for x in filter(_is_float_array, operands if _is_float_array(result) else ()):
-        if isinstance(x, jax.core.Tracer) and not (x.size and result.size):
+        if isinstance(x, jax.core.Tracer) and (always or not (x.size and result.size)):
             nothing = lax.slice(lax.reshape(x, (x.size,)), (0,), (0,))
             nothing = lax.real(nothing) if jnp.iscomplexobj(x) else nothing
             # `full_like` keeps a weak type weak, as it is on the replicas that have rows.
