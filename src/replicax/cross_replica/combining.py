@@ -128,7 +128,7 @@ def gatherer(spec: ReplicaSpec, axis: int, pad_value: ArrayLike | None = None) -
         _lengths(spec, axis, "gather")
     by_axis, group = list(zip(*spec.shapes)), Group.of(spec.replicas)
     ragged = [i for i, lengths in enumerate(by_axis) if i != axis and len(set(lengths)) > 1]
-    filler = checked_pad_value(pad_value, spec.dtype) if ragged else None
+    filler: Any = checked_pad_value(pad_value, spec.dtype) if ragged else None
 
     def combine(x: jax.Array) -> jax.Array:
         for i in ragged:

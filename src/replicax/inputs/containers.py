@@ -63,8 +63,8 @@ def as_pytree(container: Any, what: str) -> Any:
         names = [key for key in items if isinstance(key, str) and not hasattr(dict, key)]
         has_attributes = any(hasattr(container, name) for name in names)
         return AttributeDict(items) if has_attributes else items
-    names = _attribute_names(container)
-    return _new_record(type(container), names, [getattr(container, name) for name in names])
+    fields = _attribute_names(container)
+    return _new_record(type(container), fields, [getattr(container, name) for name in fields])
 
 
 def _attribute_names(record: Any) -> tuple[str, ...]:

@@ -63,6 +63,7 @@ class ParameterServerStrategy(Strategy, UpdateBackendFactory, Shippable):
     _has_copy_per_replica = False
     _session: Session | None = None  # None on a worker.
     _access: ServerAccess
+    _recipes: weakref.WeakKeyDictionary[DistributedDataset, Callable[[], Any]]
     _shared: SharedPickle
 
     def __init__(
@@ -87,7 +88,7 @@ class ParameterServerStrategy(Strategy, UpdateBackendFactory, Shippable):
             variable_partitioner=variable_partitioner,
             cluster_resolver=cluster_resolver,
         )
-        self._recipes = weakref.WeakKeyDictionary[DistributedDataset, Callable[[], Any]]()
+        self._recipes = weakref.WeakKeyDictionary()
         self._session = session = Session(roster, access, float(timeout), _on_worker)
         channel = ServerChannel(session.servers, self._replicas)
         self._access = ServerAccess(roster, channel, session.shipper)

@@ -62,7 +62,8 @@ def accumulate_gradients(
     rows = _Microbatches(batch, require_count("microbatches", microbatches))
     model = _Model(params)
     loop = _Loop(fn, model, rows, has_aux)
-    sums, stacks = loop.start(), []
+    sums = loop.start()
+    stacks: list[Any] = []
     for run in rows.runs:
         try:
             sums, aux = loop.add(sums, run)
@@ -96,7 +97,7 @@ class _Microbatches:
         paths, self._tree = jax.tree.flatten_with_path(batch, arrays.is_number_list)
         self._leaves = [leaf for _, leaf in paths]
         self.arrays: dict[int, jax.Array] = {}
-        names = {}
+        names: dict[Any, Any] = {}
         for i, (path, leaf) in enumerate(paths):
             if arrays.is_number_list(leaf) or hasattr(type(leaf), "__array__"):
                 name = f"batch{jax.tree_util.keystr(path)}"

@@ -33,7 +33,7 @@ class NamedVariable(NamedTuple):
 
     variable: Variable
     dtype: Any  # The Variable has 32 bits where this has 64, unless x64 is enabled.
-    partitioner: Partitioner | None
+    partitioner: partitioners.AnyPartitioner | None
 
 
 @dataclasses.dataclass
@@ -199,7 +199,8 @@ def _reused(
 
 
 def _require_same_shards(found: NamedVariable, partitioner: Partitioner) -> None:
-    variable, both = found.variable, (found.partitioner, partitioner)
+    variable = found.variable
+    both: tuple[Any, Any] = found.partitioner, partitioner
     partitioners.require_partitioner(partitioner, "partitioner")
     # Rules give no counts, and a sync-on-read Variable takes no partitioner from its scope.
     is_on_read = variable.synchronization is VariableSynchronization.ON_READ

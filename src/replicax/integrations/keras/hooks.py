@@ -1,5 +1,8 @@
 """The table of all places where replicax steps into Keras."""
 
+from collections.abc import Callable
+from typing import Any
+
 import keras
 
 from replicax.core import state_adapters
@@ -19,7 +22,7 @@ from replicax.integrations.keras.keras_compat import Hook
 _MODEL_CALLS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
 _LOG_EVENTS = ("on_train_begin", "on_epoch_end", "on_train_end")
 
-HOOKS = (
+HOOKS: tuple[tuple[Hook, Callable[..., Any]], ...] = (
     (Hook(keras.Model, "__init__"), ownership.make_model),
     # Variables.
     (Hook(keras.Variable, "__init__"), weights.make_variable),

@@ -19,7 +19,7 @@ def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 # For each operation: how two updates for one place merge, and how the result is applied.
-_MERGE = {"add": np.add, "sub": np.add, "mul": np.multiply, "div": np.multiply}
+_MERGE: dict[str, np.ufunc] = {"add": np.add, "sub": np.add, "mul": np.multiply, "div": np.multiply}
 _MERGE |= {"min": np.minimum, "max": np.maximum}
 _APPLY = {**_MERGE, "sub": np.subtract, "div": _divide}
 

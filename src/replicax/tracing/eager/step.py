@@ -92,7 +92,8 @@ class EagerStep:
                 jax.disable_jit(),
                 jax.debug_nans(checks[0]),
                 jax.debug_infs(checks[1]),
-                entered(trace_state=state, **self._new_context()),
+                entered(**self._new_context()),
+                entered(trace_state=state),
             ):
                 return Results.of(fn(*args, **kwargs))
 

@@ -95,7 +95,10 @@ class GlobalStep:
         with mesh, jax.disable_jit(), entered(**self._new_context()), self._explaining_named_axes():
             outputs = call_flat(self._fn, arguments, values)
         leaves, tree = jax.tree.flatten(outputs)
-        described = [(*path, getattr(x, "shape", ())) for path, x in zip(outputs[0].paths, leaves)]
+        described = [
+            (path, is_update, getattr(x, "shape", ()))
+            for (path, is_update), x in zip(outputs[0].paths, leaves)
+        ]
         return tree.unflatten(
             replicas.place(x, sharding) if isinstance(x, jax.Array) else x
             for x, sharding in zip(leaves, output_shardings(arguments, described))
