@@ -102,6 +102,33 @@ def enum_members(d):
     )
 
 
+def a_function_loops_over_a_dataset(d):
+    s = d.mirrored(4)
+    dataset = s.experimental_distribute_dataset(_batches(d, 19, 8))
+
+    def epoch(dataset):
+        total, steps = 0.0, 0
+        for batch in dataset:
+            total += s.reduce("SUM", s.run(d.sum, args=(batch,)), axis=None)
+            steps += 1
+        return total, steps
+
+    epoch = d.looping_function(epoch)
+    return epoch(dataset), epoch(dataset)
+
+
+def a_function_makes_its_own_iterator(d):
+    s = d.mirrored(2)
+    dataset = s.experimental_distribute_dataset(_batches(d, 12, 4))
+
+    def first_two(dataset):
+        iterator = iter(dataset)
+        return [s.reduce("SUM", next(iterator), axis=0) for _ in range(2)]
+
+    first_two = d.function(first_two)
+    return first_two(dataset), first_two(dataset)
+
+
 def dataset_function_gives_scalars(d):
     s = d.mirrored(2)
     dataset = s.distribute_datasets_from_function(lambda _: d.dataset_of_scalars([1, 2, 3, 4]))

@@ -202,6 +202,47 @@ def variable_without_a_strategy(d):
     return v.numpy(), d.attempt(v.assign, [1.0, 2.0, 3.0]), v.read_value()
 
 
+SCATTERS = [f"scatter_{x}" for x in ("add", "sub", "mul", "div", "min", "max", "update")]
+
+
+def _rows(d, values, indices):
+    return d.IndexedSlices(d.constant(values), d.constant(indices))
+
+
+def scatter_outside_a_step(d):
+    s, found = d.mirrored(2), {}
+    for method in SCATTERS:
+        v = _variable(d, s, [[2.0, 2.0], [4.0, 4.0], [6.0, 6.0]])
+        indices = [2, 0] if method == "scatter_update" else [2, 2]
+        getattr(v, method)(_rows(d, [[1.0, 8.0], [3.0, 2.0]], indices))
+        found[method] = _state(d, s, v)
+    return found
+
+
+def scatter_in_a_step_aggregates(d):
+    s, found = d.mirrored(2), {}
+    for aggregation in ("SUM", "MEAN", "ONLY_FIRST_REPLICA"):
+        v = _variable(d, s, [0.0, 0.0, 0.0], "ON_WRITE", aggregation)
+
+        def step(values, indices):
+            v.scatter_add(d.IndexedSlices(values, indices))
+
+        args = d.per_replica(s, [[1.0, 2.0], [4.0, 8.0]]), d.per_replica(s, [[0, 1], [1, 2]])
+        s.run(step, args=args)
+        found[aggregation] = _state(d, s, v)
+    return found
+
+
+def a_variable_knows_its_strategy(d):
+    s = d.mirrored(2)
+    return _variable(d, s, 1.0).distribute_strategy is s
+
+
+def none_stands_for_the_default(d):
+    v = d.Variable(1.0, synchronization=None, aggregation=None)
+    return v.aggregation.name, v.synchronization.name, v.trainable
+
+
 def indexed_slices_keep_an_array_as_dense_shape(d):
     s, shape = d.mirrored(2), d.constant([3, 2])
 
