@@ -70,8 +70,10 @@ def main():
         sys.exit(f"{', '.join(missing)} must be installed. `make gpu-wheels` fetches them ahead.")
     # Several processes use the one GPU, and the benchmark compares steps on one device.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     hardware = Hardware.found(cpu_replicas=1)
+    if hardware.platform == "gpu":
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[0]
     if options.measure:
         return measure(options, hardware)
     if hardware.platform != "gpu" and not options.allow_cpu:

@@ -6,12 +6,12 @@ from replicax.multihost import tree
 from replicax.multihost.rounds import Round, spread
 
 
-@pytest.mark.parametrize("count", [2, 9, 10, 74, 1024])
+@pytest.mark.parametrize("count", [2, 5, 6, 22, 1024])
 def test_every_host_has_one_parent_and_none_has_many_children(count):
     paths = [tree.path_to(host, count) for host in range(count)]
     children = [branch.start for path in paths for branch in tree.branches(path[-1])]
     assert sorted(children) == list(range(1, count))
-    assert max(len(tree.branches(path[-1])) for path in paths) <= 8
+    assert max(len(tree.branches(path[-1])) for path in paths) <= 4
     assert max(map(len, paths)) - 1 == tree.depth(count)
 
 

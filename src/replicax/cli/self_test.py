@@ -7,6 +7,7 @@ import statistics
 import tempfile
 import time
 import uuid
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -33,7 +34,9 @@ def run_checks(
     hosts, failed = strategy._replicas.hosts, []
     for label, check in _checks(strategy, directory):
         try:
-            finding, error = check(), None
+            with warnings.catch_warnings():  # Each check has a step of its own, on purpose.
+                warnings.filterwarnings("ignore", ".*has been traced and compiled")
+                finding, error = check(), None
         except Exception as raised:
             finding, error = "", f"{type(raised).__name__}: {raised}".strip()[:1000]
         by_error: dict[str, list[str]] = {}

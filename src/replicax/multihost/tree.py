@@ -7,7 +7,7 @@ to `fan_out + 1` hosts is a star.
 from replicax.cluster import environment
 
 _FAN_OUT_VARIABLE = "REPLICAX_FAN_OUT"
-_DEFAULT_FAN_OUT = 8
+_DEFAULT_FAN_OUT = 4
 
 
 def fan_out() -> int:
