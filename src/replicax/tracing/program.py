@@ -310,8 +310,10 @@ class Program:
             to_write = [x for s, _ in self._to_write for x in s.buffers_to_read(replicas)]
         try:
             final, outputs = self.compiled(to_write, to_read, *args)
-            if final and final[0].is_ready():  # If it has failed already, keep the old values.
-                final[0].block_until_ready()
+            if replicas.platform == "cpu" and replicas.hosts.count == 1:
+                # If the results were stored first, a callback that reads one would wait for ever.
+                jax.block_until_ready((final, outputs))
+                jax_compat.wait_for_callbacks()
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if jax_compat.was_interrupted(error):
                 raise KeyboardInterrupt from None
