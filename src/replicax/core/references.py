@@ -4,7 +4,6 @@ import collections
 import gc
 import os
 import sys
-import sysconfig
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -20,7 +19,8 @@ _ATOMS = (
     np.ndarray, np.generic, np.dtype, jax.Array, jax.core.Tracer,
 )  # fmt: skip
 _PLAIN_KEYS = (str, int, bool, float, type(None))
-_INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
+# Installed libraries may lie in several places, such as the user's own and the system's.
+_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 
 
 class Reference(NamedTuple):
@@ -46,7 +46,7 @@ def _is_users(module: object) -> bool:
     if module.partition(".")[0] in sys.stdlib_module_names:
         return False
     file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
-    return not (isinstance(file, str) and file.startswith(_INSTALLED))
+    return not (isinstance(file, str) and any(folder in file for folder in _INSTALLED))
 
 
 def references(value: Any) -> Iterator[Reference]:
