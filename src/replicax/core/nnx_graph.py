@@ -9,6 +9,7 @@ import jax
 from jax.sharding import PartitionSpec
 
 from replicax.core import jax_compat
+from replicax.core.trees import path_names
 
 GraphPath: TypeAlias = tuple[str | int, ...]
 # The plain attributes that a step has set, as `model.eval()` does, by the path of their object.
@@ -83,7 +84,21 @@ class NnxGraph:
                 holder.set_raw_value(value)
             else:
                 first, *path = self.paths[index]
-                nnx.update(self.objects[int(first)], nnx.from_flat_state([(tuple(path), value)]))
+                state = nnx.from_flat_state([(tuple(path), value)])
+                try:
+                    nnx.update(self.objects[int(first)], state)
+                except ValueError:  # NNX cannot write into a tuple or another immutable pytree.
+                    self._rebuild_attribute(self.paths[index], value)
+
+    def _rebuild_attribute(self, path: GraphPath, value: Any) -> None:
+        """Gives a module a copy of one of its pytrees, with `value` at the end of `path`."""
+        modules = self._modules()
+        depth = max(n for n in range(len(path)) if path[:n] in modules)
+        attributes, (name, *inside) = vars(modules[path[:depth]]), map(str, path[depth:])
+        pairs, tree = jax.tree.flatten_with_path(attributes[name], is_nnx_object)
+        leaves = [leaf for _, leaf in pairs]
+        leaves[[path_names(keys) for keys, _ in pairs].index(tuple(inside))] = value
+        attributes[name] = tree.unflatten(leaves)
 
     def plain_attributes(self) -> AttributeChanges:
         """The attributes of each module that hold a flag, a number or a name."""

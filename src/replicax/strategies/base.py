@@ -27,7 +27,7 @@ from replicax.inputs.dataset import DistributedDataset, from_function, from_glob
 from replicax.inputs.options import InputContext, InputOptions
 from replicax.strategies import merge_values, results
 from replicax.strategies.extended import StrategyExtended
-from replicax.strategies.jit import JitOptions, JitStep, check_batch_spec
+from replicax.strategies.jit import JitOptions, check_batch_spec, jit_step
 from replicax.strategies.jit_loops import jit_step_of, run_jit_steps
 from replicax.strategies.replica_context import ReplicaContext, require_argument_list
 from replicax.strategies.steps import run_steps, stack_results
@@ -281,12 +281,12 @@ class Strategy(VariableOwner):
         if batch_spec is not None:
             check_batch_spec(batch_spec, self._replicas)
 
-        def decorate(fn: Callable[..., Any]) -> JitStep:
+        def decorate(fn: Callable[..., Any]) -> Callable[..., Any]:
             if not callable(fn):
                 raise TypeError(f"`jit` needs a function, but got {fn!r:.80}. Do not call it.")
             static = Selection.of(fn, "static", static_argnums, static_argnames)
             donated = Selection.of(fn, "donate", donate_argnums, donate_argnames)
-            return JitStep(self, fn, JitOptions(static, donated, batch_spec))
+            return jit_step(self, fn, JitOptions(static, donated, batch_spec))
 
         return decorate if fn is None else decorate(fn)
 

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec
 
 from replicax.core.context import ContextFields, current
 from replicax.core.mesh import ReplicaMesh, axis_names_in, in_new_buffers
+from replicax.core.nnx_graph import is_nnx_object
 from replicax.tracing.cache import ProgramCache
 from replicax.tracing.global_view.arguments import GlobalArguments, Selection, freeze
 from replicax.tracing.global_view.step import GlobalStep
@@ -59,6 +60,18 @@ def check_batch_spec(batch_spec: object, replicas: ReplicaMesh) -> None:
         )
 
 
+def jit_step(
+    strategy: RunsGlobalSteps, fn: Callable[..., Any], options: JitOptions
+) -> Callable[..., Any]:
+    """An NNX object that `fn` is bound to becomes an argument, or its arrays would be constants."""
+    method = fn.__call__ if is_nnx_object(fn) else fn  # type: ignore[operator]
+    if not (isinstance(method, types.MethodType) and is_nnx_object(method.__self__)):
+        return JitStep(strategy, fn, options)
+    static, donated = options.static.after_self(), options.donated.after_self()
+    options = dataclasses.replace(options, static=static, donated=donated)
+    return functools.partial(JitStep(strategy, method.__func__, options), method.__self__)
+
+
 class JitStep:
     """A step in the global view. Call it as you would the function itself."""
 
@@ -96,6 +109,8 @@ class JitStep:
         """A call whose static arguments are marked already."""
         if self.strategy._runs_eagerly():
             arguments = self._arguments(args, kwargs)
+            if arguments.has_equinox_numbers:
+                arguments = self._with_static_numbers(args, kwargs)
             form, *outputs = self.step(self.fn, arguments).run_eagerly()
         else:
             arguments, program = self.prepare(args, kwargs)
@@ -108,13 +123,18 @@ class JitStep:
         arguments = self._arguments(args, kwargs)
         try:
             return arguments, self._program(arguments)
-        except TypeError:
+        except Exception:
             # Numbers are traced, so that a new one compiles nothing. But a step that was written
-            # for `eqx.filter_jit` may need their values.
+            # for `eqx.filter_jit` may need their values, and JAX has many errors for that.
             if self._numbers_are_static or not arguments.has_equinox_numbers:
                 raise
+        arguments = self._with_static_numbers(args, kwargs)
+        program = self._program(arguments)
         self._numbers_are_static, self._recent = True, []
-        return self.prepare(args, kwargs)
+        return arguments, program
+
+    def _with_static_numbers(self, args: Sequence[Any], kwargs: dict[str, Any]) -> GlobalArguments:
+        return GlobalArguments(args, kwargs, self.strategy._replicas, self.options.donated, True)
 
     def _arguments(self, args: Sequence[Any], kwargs: dict[str, Any]) -> GlobalArguments:
         for recent in self._recent:

@@ -181,3 +181,56 @@ def test_an_object_that_changes_its_structure_is_refused_and_kept():
     with pytest.raises(ValueError, match=r"structure of args\[0\], at extra.*__init__"):
         strategy_of(2).jit(step)(model)
     assert model.bias[...].tolist() == [0, 0] and not hasattr(model, "extra")
+
+
+@pytest.mark.parametrize("is_eager", [False, True])
+def test_numbers_beside_an_equinox_module_act_as_under_filter_jit(is_eager):
+    def train(model, x):
+        grads = eqx.filter_grad(lambda m: m["scale"] * (m["layer"].weight @ x[0]).sum())(model)
+        return eqx.apply_updates(model, grads)
+
+    def first_rows(model, x, count):
+        return x[:count] * {2: 3.0}[count]
+
+    strategy = strategy_of(2, sharded=False)
+    model = {"layer": eqx.nn.Linear(8, 2, key=jax.random.key(0)), "scale": 0.5}
+    with jax.disable_jit(is_eager):
+        trained = strategy.jit(train)(model, X)
+        assert_close(strategy.jit(first_rows)(model, X, 2), 3 * X[:2])
+    assert type(trained["scale"]) is float and trained["scale"] == 0.5
+    assert_close(trained["layer"].weight, model["layer"].weight + 0.5 * X[0])
+
+
+def test_arrays_in_an_nnx_objects_containers_are_placed_and_written():
+    class Holder(nnx.Module):
+        def __init__(self):
+            self.cache = nnx.Cache({"keys": jnp.zeros(2)})
+            self.moments = nnx.data([(optax.TraceState({"w": jnp.zeros(16)}), "name")])
+
+    def step(holders):
+        (holder,) = holders
+        holder.cache.get_raw_value()["keys"] += 1
+        holder.moments = [(jax.tree.map(lambda x: x + 2, holder.moments[0][0]), "name")]
+
+    strategy = strategy_of(2)
+    holders = strategy.place(nnx.List([Holder()]))
+    for jitted in [strategy.jit(step)] * 2:
+        jitted(holders)
+    assert holders[0].cache.get_raw_value()["keys"].tolist() == [2, 2]
+    assert holders[0].moments[0][0].trace["w"].tolist() == [4] * 16
+
+
+def test_a_jitted_nnx_module_or_method_sees_and_writes_the_present_values():
+    class Total(nnx.Module):
+        def __init__(self):
+            self.total = nnx.Variable(jnp.zeros(()))
+
+        def __call__(self, how, x):
+            self.total[...] += getattr(x, how)()
+            return self.total[...]
+
+    strategy, module = strategy_of(2), Total()
+    (x,) = strategy.distribute_dataset([np.array([1.0, 2.0, 4.0])])
+    steps = [strategy.jit(fn, static_argnums=0) for fn in (module, module.__call__)]
+    assert [float(step("sum", x)) for step in steps * 2] == [7, 14, 21, 28]
+    assert module.total[...] == 28

@@ -60,6 +60,10 @@ class Selection(NamedTuple):
         numbers |= {i for i, name in enumerate(positional) if name in names}
         return cls(frozenset(numbers), frozenset(names))
 
+    def after_self(self) -> "Selection":
+        """The same parameters of a bound method, as its function counts them."""
+        return self._replace(numbers=frozenset(n + 1 if n >= 0 else n for n in self.numbers))
+
     def has(self, key: int | str, num_args: int) -> bool:
         if isinstance(key, str):
             return key in self.names
@@ -116,9 +120,12 @@ class GlobalArguments(Arguments):
         filters = any(module is not None for module in modules)
         keys = [path[1].key if path[0].idx else path[1].idx for path in paths]
         self.is_donated = [donated.has(key, len(args)) for key in keys]
+        with_modules = {key for key, module in zip(keys, modules) if module is not None}
         kinds, found, on_devices, others = [], {}, [], []
         for index, (leaf, path, module) in enumerate(zip(self.leaves, paths, modules)):
-            is_setting = numbers_are_static or module is not None
+            # `eqx.filter_grad` would train a traced float in a model that is a list or a dict.
+            is_in_model = keys[index] in with_modules and type(leaf) in (float, complex)
+            is_setting = numbers_are_static or module is not None or is_in_model
             kind, array = self._sort(leaf, index, is_setting)
             if isinstance(kind, Static) and kind is not _NNX_OBJECT and module is None:
                 self._require_static(leaf, index, is_bare=len(path) == 2 and not filters)

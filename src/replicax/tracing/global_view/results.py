@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from jax.sharding import NamedSharding
@@ -13,8 +13,10 @@ from replicax.core import arrays, nnx_graph
 from replicax.core.nnx_graph import AttributeChanges, NnxGraph
 from replicax.core.state_tree import StateTree, is_equinox_module
 from replicax.core.trees import common_ending, path_names
-from replicax.tracing.arguments import Shared
+from replicax.tracing.arguments import Shared, Static
 from replicax.tracing.global_view.arguments import GlobalArguments
+
+Flattened: TypeAlias = tuple[list[Any], PyTreeDef]
 
 
 @jax.tree_util.register_static
@@ -55,13 +57,17 @@ def call_flat(fn: Callable[..., Any], arguments: GlobalArguments, values: Sequen
     (args, kwargs), objects = arguments.form.build_with_objects(arguments.leaves_with(values))
     before = NnxGraph(objects) if objects else None
     old_attributes = before.plain_attributes() if before else {}
+    old_contents = [jax.tree.flatten(value) for value in before.values] if before else []
     result = StateTree.of(fn(*args, **kwargs))
     count, result_paths = result.form.outer.num_leaves, result.paths()
     leaves, modules = result.leaves[:count], result.enclosing(is_equinox_module)
+    pairs = zip(arguments.leaves, arguments.kinds)
+    statics = {id(leaf) for leaf, kind in pairs if isinstance(kind, Static)}
     settings = {
         index: leaf
         for index, (leaf, module) in enumerate(zip(leaves, modules))
-        if module is not None and isinstance(leaf, arrays.NUMBER_TYPES)
+        if (module is not None and isinstance(leaf, arrays.NUMBER_TYPES))
+        or (type(leaf) in (float, complex) and id(leaf) in statics)
     }
     given, returned = len(objects), {}
     for index in result.form.objects_at:
@@ -70,7 +76,9 @@ def call_flat(fn: Callable[..., Any], arguments: GlobalArguments, values: Sequen
         returned[index] = next(i for i, known in enumerate(objects) if known is leaves[index])
     leaves = [None if i in settings or i in returned else x for i, x in enumerate(leaves)]
     paths = [(path, False) for path, x in zip(result_paths, leaves) if x is not None]
-    updates, attributes = _changes(arguments, before, old_attributes) if before else ({}, {})
+    updates, attributes = (
+        _changes(arguments, before, old_attributes, old_contents) if before else ({}, {})
+    )
     paths += _paths_of_updates(arguments, updates)
     graphdef, new = None, []
     if len(objects) > given:
@@ -83,7 +91,10 @@ def call_flat(fn: Callable[..., Any], arguments: GlobalArguments, values: Sequen
 
 
 def _changes(
-    arguments: GlobalArguments, before: NnxGraph, old_attributes: AttributeChanges
+    arguments: GlobalArguments,
+    before: NnxGraph,
+    old_attributes: AttributeChanges,
+    old_contents: Sequence[Flattened],
 ) -> tuple[dict[int, Any], AttributeChanges]:
     """The values and the plain attributes that the step has changed in its NNX arguments."""
     after, changed = NnxGraph(before.objects), {}
@@ -99,8 +110,14 @@ def _changes(
     # A donated array is gone, so its object needs the output even if that is the same.
     start, numbers = arguments.tree.num_leaves, arguments.state.value_numbers()
     donated = {n for n, flag in zip(numbers, arguments.is_donated[start:]) if flag}
-    pairs = enumerate(zip(before.values, after.values))
-    return {i: new for i, (old, new) in pairs if new is not old or i in donated}, changed
+    pairs = enumerate(zip(old_contents, after.values))
+    return {i: new for i, (old, new) in pairs if i in donated or _differs(new, old)}, changed
+
+
+def _differs(value: Any, old: Flattened) -> bool:
+    """Compares leaves, since a Variable may hold a dict or a list that the step writes into."""
+    leaves, tree = jax.tree.flatten(value)
+    return tree != old[1] or any(x is not y for x, y in zip(leaves, old[0]))
 
 
 def _changed_structure(arguments: GlobalArguments, before: NnxGraph, after: NnxGraph) -> str:
