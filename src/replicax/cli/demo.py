@@ -54,69 +54,83 @@ def logits(params: Params, images: np.ndarray) -> jax.Array:
     return jax.nn.relu(images @ hidden["w"] + hidden["b"]) @ last["w"] + last["b"]
 
 
-def loss_fn(params: Params, batch: Rows) -> jax.Array:
+def loss_fn(params: Params, batch: Rows) -> tuple[jax.Array, jax.Array]:
+    """This replica's share of the mean loss, and each row's loss."""
     scores = logits(params, batch["image"])
-    return rx.compute_average_loss(
-        optax.softmax_cross_entropy_with_integer_labels(scores, batch["label"])
-    )
+    losses = optax.softmax_cross_entropy_with_integer_labels(scores, batch["label"])
+    return rx.compute_average_loss(losses), losses
 
 
-def make_model(strategy: rx.Strategy) -> tuple[rx.Variable, Callable[[Rows], jax.Array]]:
-    """The parameters and the training step, which are the same under every strategy."""
-    with strategy.scope():
-        params = rx.Variable(init(jax.random.key(0)))
-        optimizer = rx.Optimizer(optax.adamw(5e-3, weight_decay=0.05), params)
+class Model:
+    """The state and the steps, which are the same under every strategy."""
 
-    def train_step(batch: Rows) -> jax.Array:  # Sees one replica's rows.
-        loss, grads = jax.value_and_grad(loss_fn)(params.value, batch)
-        optimizer.apply_gradients(grads)  # Sums over replicas, then updates.
-        return loss
+    def __init__(self, strategy: rx.Strategy) -> None:
+        print(strategy, flush=True)
+        with strategy.scope():
+            self.params = rx.Variable(init(jax.random.key(0)))
+            self.optimizer = rx.Optimizer(optax.adamw(5e-3, weight_decay=0.05), self.params)
+            self.loss = rx.metrics.Mean()
+            self.confusion = rx.metrics.ConfusionMatrix(10)
 
-    return params, train_step
+    def train_step(self, batch: Rows) -> None:  # Sees one replica's rows.
+        grads, losses = jax.grad(loss_fn, has_aux=True)(self.params.value, batch)
+        self.optimizer.apply_gradients(grads)  # Sums over replicas, then updates.
+        self.loss.update_state(losses)
+
+    def test_step(self, batch: Rows) -> None:
+        self.confusion.update_state(batch["label"], logits(self.params.value, batch["image"]))
 
 
-def is_right(params: rx.Variable, rows: Rows) -> jax.Array:
-    return logits(params.value, rows["image"]).argmax(axis=1) == rows["label"]
+def fit(
+    strategy: rx.Strategy, model: Model, train_epoch: Callable[[int], object], test_rows: Rows
+) -> np.ndarray:
+    """Trains with a progress bar, and returns the confusion matrix of the test rows."""
+    for epoch in (progress := trange(EPOCHS, desc="training", unit="epoch")):
+        model.loss.reset_state()
+        train_epoch(epoch)
+        progress.set_postfix(loss=f"{model.loss.result():.4f}")
+    for batch in strategy.distribute_dataset([test_rows]):
+        strategy.run(model.test_step, args=(batch,))
+    return model.confusion.result()
 
 
-def train_mirrored(count: int | None, train_rows: Rows, test_rows: Rows) -> jax.Array:
-    """Trains on `count` devices, and returns which test rows the model gets right."""
+def train_mirrored(count: int | None, train_rows: Rows, test_rows: Rows) -> np.ndarray:
+    """Trains on `count` devices."""
     rx.set_cpu_device_count(4 if count is None else count)
     devices = jax.local_devices()[:count]
     if len(devices) < (count or 0):
         raise ValueError(f"--devices is {count}, but this machine has only {len(devices)}.")
     strategy = rx.MirroredStrategy(devices)  # The one line that says where it runs.
-    print(strategy, flush=True)
-    params, train_step = make_model(strategy)
-    for epoch in (progress := trange(EPOCHS, desc="training", unit="epoch")):
+    model = Model(strategy)
+
+    def train_epoch(epoch: int) -> None:
         for batch in strategy.distribute_dataset(batches(train_rows, seed=epoch)):
-            loss = strategy.reduce("sum", strategy.run(train_step, args=(batch,)), axis=None)
-        progress.set_postfix(loss=f"{float(loss):.4f}")
-    (batch,) = strategy.distribute_dataset([test_rows])
-    return strategy.gather(strategy.run(lambda x: is_right(params, x), args=(batch,)), axis=0)
+            strategy.run(model.train_step, args=(batch,))
+
+    return fit(strategy, model, train_epoch, test_rows)
 
 
-def train_on_servers(count: int | None, train_rows: Rows, test_rows: Rows) -> jax.Array:
+def train_on_servers(count: int | None, train_rows: Rows, test_rows: Rows) -> np.ndarray:
     """Trains asynchronously on the cluster in `TF_CONFIG`, or else on `count` local workers."""
 
     def share(epoch: int, context: rx.InputContext) -> list[Rows]:
         return batches(train_rows, epoch)[context.input_pipeline_id :: context.num_input_pipelines]
 
-    def on_worker(batch: Rows) -> jax.Array:
-        return strategy.run(train_step, args=(batch,))
+    def on_worker(batch: Rows) -> None:
+        strategy.run(model.train_step, args=(batch,))
+
+    def train_epoch(epoch: int) -> None:
+        dataset = coordinator.create_per_worker_dataset(functools.partial(share, epoch))
+        coordinator.run_epoch(on_worker, dataset)
 
     with contextlib.ExitStack() as stack:
         resolver: rx.ClusterResolver = rx.TFConfigClusterResolver()
         if not resolver.cluster_spec():
             resolver = stack.enter_context(rx.local_cluster(2 if count is None else count, ps=1))
         strategy = stack.enter_context(rx.ParameterServerStrategy(resolver))
-        print(strategy, flush=True)
-        params, train_step = make_model(strategy)
+        model = Model(strategy)
         coordinator = rx.ClusterCoordinator(strategy)
-        for epoch in (progress := trange(EPOCHS, desc="training", unit="epoch")):
-            dataset = coordinator.create_per_worker_dataset(functools.partial(share, epoch))
-            progress.set_postfix(loss=f"{np.mean(coordinator.run_epoch(on_worker, dataset)):.4f}")
-        return is_right(params, test_rows)
+        return fit(strategy, model, train_epoch, test_rows)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -129,7 +143,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     train = train_mirrored if args.strategy == "mirrored" else train_on_servers
     train_rows, test_rows = load_digits()
-    results = train(args.devices, train_rows, test_rows)
-    print(f"trained on {len(train_rows['label'])} rows, tested on {len(results)}")
-    print(f"test accuracy: {float(results.mean()):.4f}")
+    confusion = train(args.devices, train_rows, test_rows)
+    print(f"trained on {len(train_rows['label'])} rows, tested on {confusion.sum()}")
+    print(f"test accuracy: {confusion.trace() / confusion.sum():.4f}")
     return 0
