@@ -95,6 +95,10 @@ class JitStep:
         self.strategy._require_cross_replica("strategy.jit")
         return self.call_frozen(*freeze(self.options.static, args, kwargs))
 
+    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """The program for these arguments, to inspect. It takes flat arrays, so call the step."""
+        return self.prepare(*freeze(self.options.static, args, kwargs))[1].lower()
+
     def _runs_inline(self) -> bool:
         """Whether the caller already sees the whole batch."""
         if current.replica is None or current.replica.num_replicas_in_sync == 1:

@@ -178,6 +178,22 @@ def test_a_step_joins_an_rx_function_and_can_be_differentiated():
     assert_close(rx.function(lambda x: 2 * loss(W, x))(x), 2 * want[0], 1e-4)
 
 
+def test_a_step_uses_the_variable_that_an_argument_holds_now_and_can_be_lowered():
+    class Holder:
+        def state_variables(self):
+            return {"v": self.v}
+
+    strategy, holder, made = rx.MirroredStrategy(jax.devices()[:2]), Holder(), []
+    step, x = strategy.jit(lambda h, x: h.v.assign_add(x.sum()).value), dealt(strategy, np.ones(4))
+    for start in 0.0, 10.0:
+        with strategy.scope():
+            holder.v = rx.Variable(start)
+        made.append(holder.v)
+        step(holder, x)
+    assert [float(v) for v in made] == [4, 14]
+    assert "all-reduce" in step.lower(holder, x).compile().as_text()
+
+
 class Config:
     pass
 
