@@ -1,7 +1,10 @@
 """Changed models, and each replica's own values."""
 
+import json
+
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from tools import local, mirrored, per_replica, variable
 
@@ -44,3 +47,29 @@ def test_each_replica_gets_its_own_value_back(tmp_path):
     manager.items["mean"] = variable(fewer, 0.0, synchronization="on_read", aggregation="mean")
     manager.restore()
     assert local(fewer, manager.items["mean"]) == [3, 3]
+
+
+def test_format_1_opens_into_an_optimizers_widened_state(tmp_path):
+    narrow = (jnp.int32(3), jnp.asarray(BODY, jnp.bfloat16))
+    old = {"optimizer": {"state": rx.Variable(narrow)}, "other": rx.Variable(narrow)}
+    with rx.CheckpointManager(tmp_path, old) as manager:
+        manager.save(1)
+    widening = optax.GradientTransformation(
+        lambda w: (0, jnp.zeros_like(w, jnp.bfloat16)),
+        lambda g, state, _: (g, (state[0] + g.sum(), state[1] + g)),
+    )
+    optimizer = rx.Optimizer(widening, rx.Variable(BODY))
+    other = rx.Variable((np.float32(0), BODY))
+    manager = rx.CheckpointManager(tmp_path, {"optimizer": optimizer, "other": other})
+    with pytest.raises(ValueError, match=r"int32\[\] in the checkpoint"):
+        manager.restore(items=["optimizer"])
+
+    manifest = tmp_path / "1/replicax.json"
+    items = json.loads(manifest.read_text())["items"]
+    manifest.write_text(json.dumps({"format_version": 1, "items": items}))
+    (tmp_path / "1/commit_success.txt").write_text("Complete.\n")
+    manager.restore(items=["optimizer"])
+    for got, want in zip(optimizer.state.numpy(), narrow, strict=True):
+        np.testing.assert_array_equal(got, np.asarray(want, np.float32), strict=True)
+    with pytest.raises(ValueError, match=r"int32\[\] in the checkpoint"):
+        manager.restore(items=["other"])

@@ -65,13 +65,15 @@ def test_functional_trees_are_replaced_and_containers_refilled(tmp_path):
     assert type(items["plain"]["epoch"]) is int
 
 
-def test_donation_spoils_no_save_and_a_left_behind_tree_is_refused(tmp_path):
+def test_donation_spoils_no_save_and_a_left_behind_tree_warns(tmp_path, caplog):
     state = sharded(2).place(optax.trace(0.5).init(W))
     step = jax.jit(lambda tree: jax.tree.map(lambda x: x + 1, tree), donate_argnums=0)
     manager = rx.CheckpointManager(tmp_path, {"state": state})
-    manager.save(1)
-    with pytest.raises(ValueError, match=r"stale.*manager.items\['state'\]"):
-        manager.save(2)
+    manager.save(0)
+    assert "stale" not in caplog.text
+    manager.save(1)  # There may have been no step in between, so it is not refused.
+    assert manager.all_steps() == [0, 1]
+    assert "stale at step 1. Set `manager.items['state']`" in caplog.text
     manager.items["state"] = state = step(state)
     manager.save(2)
     manager.items["state"] = state

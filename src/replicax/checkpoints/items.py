@@ -34,6 +34,7 @@ class ArraysItem:
         self.name, self.value = name, value
         self.groups: list[ArrayGroup] = []
         self.loose_arrays: list[jax.Array] = []  # Those that no object updates in place.
+        self.optimizer_state: set[str] = set()  # The names of the arrays that are such state.
         self._rebuilt = value
         self._add_tree((name,), value, is_root=True)
 
@@ -57,6 +58,8 @@ class ArraysItem:
             is_bare_number = leaf is tree and type(leaf) in NUMBER_TYPES
             if issubclass(type(leaf), Variable):
                 self.groups.append(ArraysOfVariable(path, leaf))
+                if leaf.name == "optimizer state":  # It may be an item without its Optimizer.
+                    self.optimizer_state.update(self.groups[-1].types)
             elif is_stateful(leaf):
                 self._add_tree(path, leaf.state_variables(), is_root=False)
             elif adapter := adapter_for(leaf):

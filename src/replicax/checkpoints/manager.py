@@ -116,7 +116,7 @@ class CheckpointManager:
         _require_no_trace("save")
         step, items = _checked_step(step), checked_items(self.items)
         metrics, metadata = self._retention.checked_metrics(metrics), _checked_metadata(metadata)
-        self._items.require_current(items, step)
+        self._items.warn_if_stale(items, step)
         self.wait()
         request = saving.SaveRequest(step, items, metrics, metadata)
         saving.start(self._folder, request, self._hosts, self._history, self._retention)

@@ -105,7 +105,12 @@ class _Restoration:
         for name in (name for name in items if name in entries):
             with self._naming(name), self._skipping(name):
                 if isinstance(item := items[name], ArraysItem):
-                    misfits = matching.misfits(item.types, entries[name], self._request.is_partial)
+                    # Format 1 holds an Optimizer's state in the dtypes of Optax's `init`, which an
+                    # Optimizer widens to those of its `update`.
+                    widened = item.optimizer_state if self._manifest["format_version"] == 1 else ()
+                    misfits = matching.misfits(
+                        item.types, entries[name], self._request.is_partial, widened
+                    )
                     self.skipped |= misfits
                     fitting[item] = item.types.keys() - misfits.keys()
                 else:

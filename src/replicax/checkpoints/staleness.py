@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -32,22 +32,19 @@ class TrackedItems(dict[str, Any]):
             if isinstance(item, ArraysItem) and item.loose_arrays:
                 self._seen[name] = step, list(map(weakref.ref, item.loose_arrays))
 
-    def require_current(self, items: Mapping[str, Item], step: int) -> None:
-        """Frozen weights never change, so one unchanged tree is no error in itself."""
+    def warn_if_stale(self, items: Mapping[str, Item], step: int) -> None:
+        """It never raises: frozen weights, or two saves with no step between, look the same."""
         with_arrays = [item for item in items.values() if isinstance(item, ArraysItem)]
         unchanged = [item for item in with_arrays if self._is_unchanged(item, step)]
         is_all = len(unchanged) == len(with_arrays)
         for item in unchanged:
-            text = (
-                f"Item {item.name!r} has the very arrays that it had at step "
-                f"{self._seen[item.name][0]}, so it looks stale at step {step}. Set "
-                f"`manager.items[{item.name!r}]` to the step's latest result before each save."
-            )
-            is_container = isinstance(item.value, (MutableMapping, list))
-            if _has_optax_state(item.value) or (is_all and not is_container):
-                raise ValueError(text)
-            if is_all:
-                _logger.warning("replicax: %s", text)
+            if is_all or _has_optax_state(item.value):
+                _logger.warning(
+                    "replicax: item %r has the very arrays that it had at step %d, so it may be "
+                    "stale at step %d. Set `manager.items[%r]` to the step's latest result before "
+                    "each save.",
+                    *(item.name, self._seen[item.name][0], step, item.name),
+                )
 
     def _is_unchanged(self, item: ArraysItem, step: int) -> bool:
         seen_at, seen = self._seen.get(item.name, (step, []))
