@@ -2,6 +2,7 @@
 
 import re
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -181,6 +182,44 @@ def test_an_nnx_module_keeps_its_state_from_microbatch_to_microbatch():
     got = step(model, distributed(strategy, x)), nnx.state(model, nnx.BatchStat)
     want = want, nnx.state(reference, nnx.BatchStat)
     assert_close(jax.tree.leaves(got), jax.tree.leaves(want), atol=1e-4)
+
+
+def test_nnx_objects_inside_params_keep_their_state_and_ties():
+    class Layer(nnx.Module):
+        def __init__(self, w):
+            self.w, self.calls = w, nnx.BatchStat(jnp.zeros(()))
+
+    def fn(params, rows):
+        first, second = params["layers"]
+        second.calls[...] += 1
+        w = params["scale"] * (first.w[...] + second.w[...]) / 2
+        return loss_sum_and_weight(w, rows), jax.random.uniform(params["rngs"](), (2,))
+
+    tied, batch, fresh = nnx.Param(jnp.asarray(W)), tokens(4), nnx.Rngs(0)
+    params = {"layers": (Layer(tied), Layer(tied)), "rngs": nnx.Rngs(0), "scale": 1.0}
+    (loss, noise), grads = rx.accumulate_gradients(fn, params, batch, microbatches=2, has_aux=True)
+    want_loss, want = on_one_device(batch)
+    assert_close([loss, *jax.tree.leaves(grads)], [want_loss, want, np.sum(want * W)])
+    assert_close(noise, jax.random.uniform(fresh(), (2,)) + jax.random.uniform(fresh(), (2,)))
+    assert [layer.calls[...] for layer in params["layers"]] == [0, 2]
+    assert params["rngs"].default.count[...] == 2
+
+
+def test_the_settings_of_an_equinox_module_inside_params_are_not_traced():
+    def fn(params, x):
+        return jnp.sum(x * params[1]) if params[0].p else 0.0, len(x)
+
+    _, grads = rx.accumulate_gradients(fn, (eqx.nn.Dropout(0.5), 1.0), np.ones(2), microbatches=2)
+    assert jax.tree.leaves(grads) == [1]
+
+
+@pytest.mark.parametrize("average", [rx.weighted_average_loss, rx.compute_average_loss])
+def test_a_loss_that_is_averaged_twice_warns(average):
+    def step(x):
+        return rx.accumulate_gradients(lambda w, x: (average(w * x, x), 1), 1.0, x, microbatches=2)
+
+    with pytest.warns(UserWarning, match="divided twice"):
+        jax.eval_shape(step, np.ones(4))
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,7 @@ class ContextFields(TypedDict, total=False):
     replica: ReplicaInStep | None
     merging: bool
     global_view: bool
+    in_microbatch: bool
     trace_state: TraceInProgress | None
     update_device: Device | None
     colocated_with: object
@@ -85,6 +86,7 @@ class ExecutionContext(threading.local):
     replica: ReplicaInStep | None = None  # Set inside a step, but not in its `merge_call`.
     merging: bool = False  # Inside `merge_call`.
     global_view: bool = False  # Under `strategy.jit`, where one replica sees whole arrays.
+    in_microbatch: bool = False  # Inside the function of `accumulate_gradients`.
     trace_state: TraceInProgress | None = None
     update_device: Device | None = None
     colocated_with: object = None  # The storage beside which new Variables go.

@@ -41,7 +41,7 @@ class ConfusionMatrix(Metric):
         """Counts predictions. Inside `strategy.run`, each replica counts its own.
 
         Args:
-            y_true: The true classes, in an array of any shape.
+            y_true: The true classes, in an array of any shape. Take the `argmax` of one-hot labels.
             y_pred: The predicted classes, or scores on a further last axis, whose highest counts.
             sample_weight: A weight for each prediction, or for each row. Where it is 0, the
                 classes may be anything, such as -100 for padding.

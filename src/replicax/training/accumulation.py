@@ -10,7 +10,7 @@ from jax import lax
 
 from replicax.collectives import ops
 from replicax.core import arrays, nnx_graph
-from replicax.core.context import current
+from replicax.core.context import current, entered
 from replicax.core.counts import require_count
 from replicax.core.state_tree import is_equinox_module
 from replicax.strategies.context import require_replica_context
@@ -35,8 +35,8 @@ def accumulate_gradients(
     Args:
         fn: `fn(params, rows)` returns `(loss_sum, weight)` for one micro-batch: the sum of its
             weighted losses, and the sum of its weights, which is not differentiated.
-        params: A pytree to differentiate, or an NNX module, whose `nnx.Param`s are differentiated
-            and whose other state is updated in place.
+        params: A pytree to differentiate. Of an NNX object, alone or inside it, the `nnx.Param`s
+            are differentiated, and the other state is updated in place.
         batch: A pytree of arrays with any one number of rows. Other leaves reach `fn` whole.
         microbatches: How many to make. Micro-batch `i` has the rows `i::microbatches`.
         has_aux: Whether `fn` returns `((loss_sum, weight), aux)`. Arrays in `aux` with an entry
@@ -74,7 +74,7 @@ def accumulate_gradients(
                 raise
         else:
             stacks.append(aux)
-    model.update(sums.state)
+    model.objects.update(sums.state)
     total = require_replica_context().all_reduce("sum", sums.weight)
     loss = divide_or_zero(sums.loss, total)
     means = (divide_or_zero(g, total).astype(x.dtype) for g, x in zip(sums.grads, model.trained))
@@ -144,18 +144,57 @@ class _Microbatches:
         return self._tree.unflatten(given.get(i, leaf) for i, leaf in enumerate(self._leaves))
 
 
+class _NnxObjects:
+    """The NNX objects anywhere in `params`, split together so that tied weights stay tied."""
+
+    def __init__(self, params: Any) -> None:
+        nnx = self._nnx = nnx_graph.loaded_nnx()
+
+        def is_object(node: object) -> bool:
+            return nnx is not None and isinstance(node, nnx.Pytree)
+
+        nodes, self._tree = jax.tree.flatten(params, is_object)
+        self._objects = {i: node for i, node in enumerate(nodes) if is_object(node)}
+        # In `params` each object gives way to its `nnx.Param`s. `state` has all else in them.
+        self.params, self.state = params, None
+        if self._objects:
+            self._graphdef, own, self.state = nnx.split(self._objects, nnx.Param, ...)
+            for i in self._objects:
+                nodes[i] = own[i] if i in own else nnx.State({})
+            self.params = self._tree.unflatten(nodes)
+
+    def call(
+        self, fn: Callable[[Any, Any], Any], params: Any, state: Any, rows: Any
+    ) -> tuple[Any, Any]:
+        """The result of `fn` on new objects, and their state after it."""
+        if not self._objects:
+            return fn(params, rows), None
+        nnx, nodes = self._nnx, self._tree.flatten_up_to(params)
+        own = nnx.State({i: nodes[i].raw_mapping for i in self._objects})
+        made = nnx.merge(self._graphdef, own, state, copy=True)
+        result = fn(self._tree.unflatten(made.get(i, x) for i, x in enumerate(nodes)), rows)
+        return result, nnx.split(made, nnx.Param, ...)[2]
+
+    def update(self, state: Any) -> None:
+        for i, original in self._objects.items():
+            if i in state:
+                self._nnx.update(original, state[i])
+
+
 class _Model:
     """Splits `params` into the arrays to differentiate, and NNX state that micro-batches change."""
 
     def __init__(self, params: Any) -> None:
-        nnx = self._nnx = nnx_graph.loaded_nnx()
-        self._module = params if nnx and isinstance(params, nnx.Module) else None
-        self.state = None
-        if self._module is not None:
-            self._graphdef, params, self.state = nnx.split(params, nnx.Param, ...)
+        self.objects = _NnxObjects(params)
+        params = self.objects.params
         self._leaves, self._tree = jax.tree.flatten(params)
         is_bare = self._tree.num_nodes == 1
-        self._at = [i for i, x in enumerate(self._leaves) if _is_differentiable(x, params)]
+        flags = [
+            _is_differentiable(leaf, node)
+            for node in jax.tree.leaves(params, is_equinox_module)
+            for leaf in jax.tree.leaves(node)
+        ]
+        self._at = [i for i, flag in enumerate(flags) if flag]
         if not self._at:
             found = f"is {params!r:.60}" if is_bare else "holds none"
             raise TypeError(f"`params` must hold arrays of floats to differentiate, but {found}.")
@@ -167,23 +206,17 @@ class _Model:
         """The result of `fn`, and the state after it."""
         given = dict(zip(self._at, trained))
         params = self._tree.unflatten(given.get(i, x) for i, x in enumerate(self._leaves))
-        if self._module is None:
-            return fn(params, rows), None
-        module = self._nnx.merge(self._graphdef, params, state, copy=True)
-        return fn(module, rows), self._nnx.split(module, self._nnx.Param, ...)[2]
-
-    def update(self, state: Any) -> None:
-        if self._module is not None:
-            self._nnx.update(self._module, state)
+        with entered(in_microbatch=True):
+            return self.objects.call(fn, params, state, rows)
 
     def gradients(self, values: Sequence[jax.Array]) -> Any:
         """The parameters' pytree, with None for what is not differentiated."""
         return self._tree.unflatten(map(dict(zip(self._at, values)).get, range(len(self._leaves))))
 
 
-def _is_differentiable(leaf: Any, params: Any) -> bool:
+def _is_differentiable(leaf: Any, holder: Any) -> bool:
     if isinstance(leaf, (float, complex)):
-        return not is_equinox_module(params)  # There a Python number is a setting.
+        return not is_equinox_module(holder)  # There a Python number is a setting.
     return isinstance(leaf, arrays.ARRAY_TYPES) and arrays.is_inexact(leaf.dtype)
 
 
@@ -203,7 +236,7 @@ class _Loop:
     def start(self) -> _Sums:
         zero = jnp.zeros((), jnp.result_type(float))
         grads = [jnp.zeros(x.shape, ops.accumulator_dtype(x.dtype)) for x in self._model.trained]
-        return _Sums(zero, zero, grads, self._model.state)
+        return _Sums(zero, zero, grads, self._model.objects.state)
 
     def add(self, sums: _Sums, run: _Run) -> tuple[_Sums, Any]:
         """The sums after these micro-batches, and their stacked auxiliary results."""

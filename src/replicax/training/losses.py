@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from replicax.collectives import ops
 from replicax.core import arrays
-from replicax.core.context import current, is_cross_replica
+from replicax.core.context import current, is_cross_replica, warn
 from replicax.strategies.context import require_replica_context
 from replicax.strategies.replica_context import lengths_on_replicas
 
@@ -64,6 +64,7 @@ def weighted_average_loss(losses: ArrayLike, weights: ArrayLike) -> jax.Array:
     3.0
     """
     count_replicas("`weighted_average_loss`")
+    _warn_in_microbatch("`weighted_average_loss`")
     given = jnp.asarray(arrays.as_array(losses, "`losses`"))
     wide = given.astype(ops.accumulator_dtype(given.dtype))
     dtype = jnp.finfo(wide.dtype).dtype
@@ -109,8 +110,18 @@ def count_replicas(what: str) -> int:
     return current.replica.num_replicas_in_sync if current.replica else 1
 
 
+def _warn_in_microbatch(what: str) -> None:
+    if current.in_microbatch:
+        warn(
+            f"{what} is called inside `accumulate_gradients`, which does the averaging itself, so "
+            "a loss made from it would be divided twice. Return the plain sum of the weighted "
+            "losses, and the sum of the weights."
+        )
+
+
 def _global_rows(losses: jax.Array) -> int:
     count = count_replicas("Without `global_batch_size`, `compute_average_loss`")
+    _warn_in_microbatch("`compute_average_loss`")
     return sum(lengths_on_replicas(losses) or [len(losses) * count])
 
 
