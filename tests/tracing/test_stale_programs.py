@@ -1,6 +1,7 @@
 """A cached program is used only while its function means the same Variables and settings."""
 
 import collections
+import contextvars
 import dataclasses
 import functools
 import gc
@@ -174,3 +175,17 @@ def test_a_step_is_traced_once_for_all_the_functions_that_run_it():
     for _ in range(2):
         rx.function(lambda: strategy.run(step))()
     assert len(traces) == 1
+
+
+def test_a_variable_swapped_in_the_state_of_a_thread_or_a_context_is_the_one_written():
+    strategy = rx.MirroredStrategy(jax.devices()[:2])
+    of_thread, of_context = threading.local(), contextvars.ContextVar("weight")
+    with strategy.scope():
+        weights = [rx.Variable(0.0), rx.Variable(0.0)]
+    steps = (lambda: of_thread.weight.assign_add(1.0), lambda: of_context.get().assign_add(2.0))
+    for weight in weights:
+        of_thread.weight = weight
+        of_context.set(weight)
+        for step in steps:
+            strategy.run(step)
+    assert [float(weight) for weight in weights] == [3, 3]

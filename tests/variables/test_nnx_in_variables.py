@@ -60,6 +60,29 @@ def test_a_change_that_would_be_lost_is_refused(change):
                 call(step)
 
 
+def test_keeping_one_object_does_not_excuse_the_change_to_another():
+    strategy = mirrored(2)
+    first, second = variable(strategy, Counter()), variable(strategy, Counter())
+
+    def assigns_one():
+        kept = first.value
+        kept(), second.value()
+        first.assign(kept)
+
+    def assigns_another_copy():
+        first.value()
+        first.assign(first.value)
+
+    def returns_one(kept, lost):
+        kept(), lost()
+        return kept
+
+    pair = (Counter(), Counter())
+    for step, args in (assigns_one, ()), (assigns_another_copy, ()), (returns_one, pair):
+        with pytest.raises(RuntimeError, match="would be lost"):
+            strategy.run(step, args)
+
+
 def test_a_change_that_is_returned_assigned_or_made_to_a_clone_is_allowed():
     strategy = mirrored(2)
     held = variable(strategy, Counter())

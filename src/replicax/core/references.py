@@ -1,9 +1,11 @@
 """What an object refers to, found without running any code of the user's."""
 
 import collections
+import contextvars
 import gc
 import os
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -96,6 +98,10 @@ def _of_container(value: Any) -> Iterator[Reference]:
         yield Reference(_members, None)
     elif issubclass(kind, weakref.ref):
         yield Reference(_referent, None)
+    elif kind is contextvars.ContextVar:
+        yield Reference(contextvars.ContextVar.get, None)
+    elif issubclass(kind, threading.local):
+        yield Reference(threading.local.__getattribute__, "__dict__")
 
 
 def _attributes(value: object) -> list[str]:

@@ -72,12 +72,19 @@ class NnxChanges:
             return
         box = nnx_graph.loaded_nnx().Variable
         nodes = jax.tree.leaves(tree, lambda x: isinstance(x, box) or _is_opaque(x))
-        # An NNX Variable may have been averaged over the replicas on its way out.
-        kinds = {_kind(node) for node in nodes if isinstance(node, box)}
+        nodes = [node for node in nodes if not _is_opaque(node)]
+        boxes = [_identities(node) for node in nodes if isinstance(node, box)]
+        # What no copy holds may be a changed value that was averaged over replicas on its way out.
+        held = {i for copy in self._copies for i in _identities(NnxGraph(copy.objects).values)}
+        derived = [node for node in nodes if not held.issuperset(_identities(node))]
+        kinds = {_kind(node) for node in derived if isinstance(node, box)}
         assigned = {id(node) for node in nodes} if target else set()
         for copy, path, holder, value in changes:
-            is_same = _kind(holder) in kinds if isinstance(holder, box) else _has(nodes, value)
-            if is_same or id(value) in assigned or (target and copy.source is target):
+            if isinstance(holder, box):
+                is_same = _identities(value) in boxes or _kind(holder) in kinds
+            else:
+                is_same = _has(nodes, value)
+            if is_same or id(value) in assigned or (target and copy.source is target and derived):
                 copy.known[path] = value
 
     def suspects(self) -> list[Suspect]:

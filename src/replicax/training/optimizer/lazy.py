@@ -136,6 +136,7 @@ class _RowTracker:
         # The one number that a value has in every row with no gradient, where that is known.
         self._fills: dict[jex.Var, float] = {gradient: 0.0}
         self._uniform: set[jex.Var] = set()  # Other values that are the same all along axis 0.
+        self._totals: set[jex.Var] = set()  # Reductions over the rows, and what is made of them.
 
     def is_row_by_row(self, jaxpr: jex.Jaxpr) -> bool:
         if self._length < 2 or not all(map(self._follow, jaxpr.eqns)):
@@ -149,7 +150,11 @@ class _RowTracker:
         fill = self._fill_of(eqn, cuts)
         if fill is not None:
             self._fills[eqn.outvars[0]] = fill
+        has_total = not self._totals.isdisjoint(_vars(eqn.invars))
+        if has_total and any(cuts) and eqn.primitive.name in ("add", "sub"):
+            return False  # It hands one row's gradient on to all the others.
         if not any(cuts):
+            self._totals.update(eqn.outvars if has_total else ())
             self._uniform.update(eqn.outvars if self._stays_uniform(eqn) else ())
             return True
         if not eqn.outvars or (found := sharding_rule(eqn, cuts)) is None:
@@ -167,6 +172,7 @@ class _RowTracker:
             return True
         # A reduction over rows may leave out only rows that add nothing to it.
         self._fills.pop(eqn.outvars[0], None)
+        self._totals.add(eqn.outvars[0])
         is_boolean = jaxprs.type_of(eqn.outvars[0]).dtype == bool
         return fill is not None and (rule.result is ReduceOp.SUM or is_boolean)
 
