@@ -73,3 +73,29 @@ def test_format_1_opens_into_an_optimizers_widened_state(tmp_path):
         np.testing.assert_array_equal(got, np.asarray(want, np.float32), strict=True)
     with pytest.raises(ValueError, match=r"int32\[\] in the checkpoint"):
         manager.restore(items=["other"])
+
+
+def test_format_1_opens_into_tied_weights(tmp_path):
+    nnx = pytest.importorskip("flax.nnx")
+
+    def items(is_tied, value):
+        model = nnx.Dict(embed=nnx.Param(jnp.full(3, value)))
+        model.head = model.embed if is_tied else nnx.Param(jnp.full(3, value))
+        params = rx.Variable(model)
+        return {"params": params, "optimizer": rx.Optimizer(optax.adam(0.1), params)}
+
+    with rx.CheckpointManager(tmp_path, items(False, 2.0)) as manager:
+        manager.save(1)
+    manager = rx.CheckpointManager(tmp_path, items(True, 0.0))
+    with pytest.raises(ValueError, match="missing here"):
+        manager.restore()
+
+    manifest = tmp_path / "1/replicax.json"
+    entries = json.loads(manifest.read_text())["items"]
+    manifest.write_text(json.dumps({"format_version": 1, "items": entries}))
+    (tmp_path / "1/commit_success.txt").write_text("Complete.\n")
+    manager.restore()
+    model = manager.items["params"].value
+    assert model.head is model.embed
+    np.testing.assert_array_equal(model.head[...], [2, 2, 2])
+    assert len(manager.skipped) == 3

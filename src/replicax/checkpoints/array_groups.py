@@ -105,6 +105,15 @@ class ArraysOfVariable(ArrayGroup):
 
         return storage.load(read_either)
 
+    def tied_names(self) -> dict[str, str]:
+        """For each later place of a tied weight, its first place, as names inside the Variable."""
+        structure = self._variable._structure
+        if structure.ties is None:
+            return {}
+        numbered = structure.treedef.unflatten(range(structure.treedef.num_leaves))
+        names = [array_name(path_of(keys)) for keys, _ in jax.tree.leaves_with_path(numbered)]
+        return {names[later]: names[first] for later, first in structure.ties.leaves.items()}
+
     def replica_copies(self) -> "ReplicaCopies | None":
         storage = self._storage
         if isinstance(storage, BufferStorage) and snapshots.has_replica_copies(storage):

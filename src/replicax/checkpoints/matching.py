@@ -32,6 +32,18 @@ def misfits(
     return found
 
 
+def tied_copies(
+    types: Mapping[str, str], entry: Mapping[str, Any], ties: Mapping[str, str]
+) -> set[str]:
+    """The saved arrays that belong to a later place of a tied weight, whose first is in `types`."""
+    return {
+        name
+        for name in entry.get("arrays", ())
+        for later, first in ties.items()
+        if name not in types and f"{name}.".replace(f".{later}.", f".{first}.")[:-1] in types
+    }
+
+
 def summary(reasons: Mapping[str, str]) -> str:
     first = [f"{name} is {reason}" for name, reason in list(reasons.items())[:5]]
     return "; ".join(first) + f", and {len(reasons) - 5} more differ" * (len(reasons) > 5)

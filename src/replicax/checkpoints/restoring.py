@@ -109,7 +109,7 @@ class _Restoration:
                     # Optimizer widens to those of its `update`.
                     widened = item.optimizer_state if self._manifest["format_version"] == 1 else ()
                     misfits = matching.misfits(
-                        item.types, entries[name], self._request.is_partial, widened
+                        item.types, self._entry(item), self._request.is_partial, widened
                     )
                     self.skipped |= misfits
                     fitting[item] = item.types.keys() - misfits.keys()
@@ -126,6 +126,20 @@ class _Restoration:
         for item, state in states.items():  # Last, as a generator that has skipped cannot go back.
             with self._naming(item.name):
                 self._move(item, state)
+
+    def _entry(self, item: ArraysItem) -> Mapping[str, Any]:
+        """Format 1 has an array for each place of a tied weight. The first one is the weight."""
+        entry: Mapping[str, Any] = self._manifest["items"][item.name]
+        if self._manifest["format_version"] != 1:
+            return entry
+        ties: dict[str, str] = {}
+        for other in self._request.items.values():
+            for group in other.groups if isinstance(other, ArraysItem) else ():
+                ties |= group.tied_names() if isinstance(group, ArraysOfVariable) else {}
+        if not (copies := matching.tied_copies(item.types, entry, ties)):
+            return entry
+        self.skipped |= dict.fromkeys(sorted(copies), "a later place of a tied weight")
+        return {**entry, "arrays": {k: v for k, v in entry["arrays"].items() if k not in copies}}
 
     def _check_names(self, entries: Mapping[str, Any]) -> None:
         items = self._request.items
