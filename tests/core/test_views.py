@@ -131,7 +131,8 @@ def test_large_things_stay_short(strategy):
 
 def test_names_are_escaped(strategy):
     def step():
-        return rx.get_replica_context().all_reduce("sum", jnp.ones(250))
+        context = rx.get_replica_context()
+        return context.all_reduce("sum", jnp.ones(250) * context.replica_id_in_sync_group)
 
     step.__name__ = MARKUP
     report = rx.explain(strategy, step)

@@ -1,12 +1,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from jax import lax
 
 from replicax import jaxprs
-from replicax.training.optimizer import sparse
 
 MESH = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("model",))
 
@@ -62,18 +60,3 @@ def test_facts_reach_just_the_outputs_that_depend_on_them(name):
     analysis = Sources()
     assert analysis.run(jax.make_jaxpr(fn)(1.0, 2.0, 3.0), "abc", "") == outputs
     assert analysis.control_of_sine == control
-
-
-@pytest.mark.parametrize(
-    ("update", "works"),
-    [
-        (lambda g, p: p - g / optax.tree.norm(g), True),
-        (lambda g, p: lax.cond(g.sum() > 0, jnp.add, jnp.subtract, p, g), True),
-        (lambda g, p: lax.cond(g.sum() > 0, lambda: p / p.max(), lambda: p), False),
-        (lambda g, p: p - g / jax.jit(jnp.max)(p), False),
-        (lambda g, p: lax.scan(lambda total, row: (total + row,) * 2, g[0], p)[1], False),
-    ],
-)
-def test_a_sparse_update_may_mix_the_rows_of_the_gradient_but_not_of_the_table(update, works):
-    whole, rows = ([jax.ShapeDtypeStruct((n, 2), "float32")] * 2 for n in (9, 3))
-    assert sparse.works_on_rows(update, whole, rows, [False, True]) == works

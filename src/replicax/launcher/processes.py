@@ -93,7 +93,7 @@ class ProcessGroup:
         self._running.append((task, process))
         for pipe, stream in ((process.stdout, "stdout"), (process.stderr, "stderr")):
             assert pipe is not None
-            self._pipes.register(pipe, selectors.EVENT_READ, _Relay(task.name, pipe, stream))
+            self._pipes.register(pipe, selectors.EVENT_READ, _Forwarder(task.name, pipe, stream))
         return process.pid
 
     def poll(self) -> list[ProcessExit]:
@@ -149,7 +149,7 @@ class ProcessGroup:
                 return
 
 
-class _Relay:
+class _Forwarder:
     """Copies a pipe to one of our streams, in whole lines so that tasks do not interleave."""
 
     def __init__(self, name: str, pipe: IO[bytes], stream: str) -> None:

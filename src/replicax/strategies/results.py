@@ -62,16 +62,19 @@ def reduce(strategy: Any, op: ReduceOp, value: Any, axis: int | None) -> Any:
     def compiled(spec: ReplicaSpec) -> combining.Combiner:
         return combining.reducer(spec, op, axis)
 
-    replicas = strategy._replicas
-    is_one_each = replicas.hosts.count == replicas.grid.size == group.size > 1
-    if is_one_each and current.trace_state is None:
+    if current.trace_state is None and jax_compat.is_eager() and _has_one_replica_a_host(strategy):
         value = jax.tree.map(lambda x: _as_hosts_value(strategy, x), value, is_leaf=is_whole_leaf)
     return _combine(strategy, value, "reduce", compiled, in_step, plain, sparse)
 
 
+def _has_one_replica_a_host(strategy: Any) -> bool:
+    replicas = strategy._replicas
+    return bool(replicas.hosts.count == replicas.grid.size == strategy._group.size > 1)
+
+
 def _as_hosts_value(strategy: Any, leaf: Any) -> Any:
     """Where each host has one replica, a host's own plain value is that replica's."""
-    is_own_array = isinstance(leaf, jax.Array) and is_local(leaf) and jax_compat.is_eager()
+    is_own_array = isinstance(leaf, jax.Array) and is_local(leaf)
     if is_own_array or isinstance(leaf, (np.ndarray, np.generic, *arrays.NUMBER_TYPES)):
         return strategy.distribute_values_from_function(lambda _: leaf)
     return leaf

@@ -60,7 +60,7 @@ def accumulate_gradients(
             "close over it instead."
         )
     rows = _Microbatches(batch, require_count("microbatches", microbatches))
-    model = _Model(params)
+    model = _SplitParameters(params)
     loop = _Loop(fn, model, rows, has_aux)
     sums = loop.start()
     stacks: list[Any] = []
@@ -181,7 +181,7 @@ class _NnxObjects:
                 self._nnx.update(original, state[i])
 
 
-class _Model:
+class _SplitParameters:
     """Splits `params` into the arrays to differentiate, and NNX state that micro-batches change."""
 
     def __init__(self, params: Any) -> None:
@@ -229,7 +229,11 @@ class _Sums(NamedTuple):
 
 class _Loop:
     def __init__(
-        self, fn: Callable[[Any, Any], Any], model: _Model, rows: _Microbatches, has_aux: bool
+        self,
+        fn: Callable[[Any, Any], Any],
+        model: _SplitParameters,
+        rows: _Microbatches,
+        has_aux: bool,
     ) -> None:
         self._fn, self._model, self._rows, self._has_aux = fn, model, rows, has_aux
 
