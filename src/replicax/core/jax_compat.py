@@ -34,6 +34,10 @@ CPU_OPTIONS_FOR_LEAST_MEMORY = {
 LONG_CPU_QUEUES_DEADLOCK = jax.__version_info__ < (0, 12)
 COMPILE_EVENTS = "/jax/core/compile/"  # How `jax.monitoring`'s names for them start.
 
+# JAX 0.10 can compute wrong values when a constraint shards 3 rows over 4 devices of a mesh with a
+# second axis. That case is right on 0.12.
+SHARDS_UNEVENLY = jax.__version_info__ >= (0, 12)
+
 
 def backend_started() -> bool:
     """Whether JAX has fixed its devices. Asking does not start it."""

@@ -7,6 +7,7 @@ whose length differs between the two jaxprs holds rows. A split sequence axis is
 
 import collections
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -17,7 +18,7 @@ from jax.extend import core as jex
 from jax.sharding import NamedSharding, PartitionSpec
 
 from replicax import jaxprs
-from replicax.core import arrays
+from replicax.core import arrays, jax_compat
 from replicax.core.jax_compat import AnyJaxpr, open_jaxpr
 from replicax.core.values import ReplicaSpec
 
@@ -65,10 +66,14 @@ def join(stacked: jax.Array, spec: ReplicaSpec, axis: int, shape: arrays.Shape) 
 
 def constrained(x: jax.Array, axes: dict[int, tuple[str, ...]]) -> jax.Array:
     """`x`, sharded over these axes of the present mesh. XLA chooses for its other dimensions."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not jax_compat.SHARDS_UNEVENLY:
+        sizes = {i: math.prod(mesh.shape[name] for name in names) for i, names in axes.items()}
+        axes = {i: names for i, names in axes.items() if x.shape[i] % sizes[i] == 0}
     if not x.size or not any(axes.values()):
         return x
     spec = PartitionSpec(*(axes.get(i) or PartitionSpec.UNCONSTRAINED for i in range(x.ndim)))
-    return lax.with_sharding_constraint(x, NamedSharding(jax.sharding.get_abstract_mesh(), spec))
+    return lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
 
 
 def differing_axis(one: Any, other: Any) -> int | None:
