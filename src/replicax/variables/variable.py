@@ -80,7 +80,8 @@ class Variable(ScatterMethods, SettingOperators):
     4
     """
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
         _register_as_pytree(cls)
 
     def __init__(

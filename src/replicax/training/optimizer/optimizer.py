@@ -129,7 +129,10 @@ class Optimizer:
         """
         if current.replica is None or not (current.in_step or current.global_view):
             self._apply_outside_step(grads, extra_args)
-            return
+        else:
+            self._apply_in_step(grads, **extra_args)
+
+    def _apply_in_step(self, grads: Any, /, **extra_args: Any) -> None:
         parameters = self._parameters
         pairs = enumerate(zip(parameters.match_gradients(grads), parameters.layouts()))
         local = [gradients.checked(g, layout, parameters.label(i)) for i, (g, layout) in pairs]
@@ -143,7 +146,8 @@ class Optimizer:
                 "`apply_gradients` sums over replicas, so it needs a replica context. Call it in "
                 "the step that you give to `strategy.run`, and not inside `merge_call`."
             )
-        strategy.run(self.apply_gradients, (grads,), extra_args)
+        # Not `apply_gradients`, since a subclass's override has run already.
+        strategy.run(self._apply_in_step, (grads,), extra_args)
 
     def state_variables(self) -> dict[str, Variable]:
         """Names what a checkpoint holds of the Optimizer.
