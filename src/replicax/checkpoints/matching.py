@@ -1,23 +1,14 @@
 """Compares an item's arrays with a checkpoint's, by names and by types such as "float32[4,3]"."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 
-
-def misfits(
-    types: Mapping[str, str], entry: Mapping[str, Any], is_partial: bool, widened: Collection[str]
-) -> dict[str, str]:
-    """Why each array that does not fit is skipped. Unless `is_partial`, any of them is an error.
-
-    The arrays named in `widened` may have been saved with a narrower dtype.
-    """
+def misfits(types: Mapping[str, str], entry: Mapping[str, Any], is_partial: bool) -> dict[str, str]:
+    """Why each array that does not fit is skipped. Unless `is_partial`, any of them is an error."""
     if (saved := entry.get("arrays")) is None:
         raise ValueError("it was saved as an iterator, but is now a Variable.")
-    saved = saved | {x: types[x] for x in widened if x in saved and _widens(saved[x], types[x])}
     found = {
         name: f"{saved.get(name, 'missing')} in the checkpoint "
         f"and {types.get(name, 'missing')} here"
@@ -32,18 +23,6 @@ def misfits(
     return found
 
 
-def tied_copies(
-    types: Mapping[str, str], entry: Mapping[str, Any], ties: Mapping[str, str]
-) -> set[str]:
-    """The saved arrays that belong to a later place of a tied weight, whose first is in `types`."""
-    return {
-        name
-        for name in entry.get("arrays", ())
-        for later, first in ties.items()
-        if name not in types and f"{name}.".replace(f".{later}.", f".{first}.")[:-1] in types
-    }
-
-
 def summary(reasons: Mapping[str, str]) -> str:
     first = [f"{name} is {reason}" for name, reason in list(reasons.items())[:5]]
     return "; ".join(first) + f", and {len(reasons) - 5} more differ" * (len(reasons) > 5)
@@ -56,15 +35,6 @@ def _fits(saved: str, wanted: str, converts_floats: bool) -> bool:
         return {old_shape, new_shape} <= {"", "]"} and _kind(old) == _kind(new)
     are_floats = _kind(old) == _kind(new) == "float"
     return old_shape == new_shape and (old == new or (converts_floats and are_floats))
-
-
-def _widens(saved: str, wanted: str) -> bool:
-    (old, _, old_shape), (new, _, new_shape) = saved.partition("["), wanted.partition("[")
-    try:
-        with jax.numpy_dtype_promotion("standard"):
-            return old_shape == new_shape and jnp.promote_types(old, new) == jnp.dtype(new)
-    except (TypeError, ValueError):  # Random keys and 8-bit floats have no wider dtype.
-        return False
 
 
 def _kind(dtype: str) -> str:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from replicax.checkpoints import matching
+from replicax.checkpoints import format_1, matching
 from replicax.checkpoints.agreement import Agreement, cause_of
 from replicax.checkpoints.array_files import REPLICAS, ArrayFiles
 from replicax.checkpoints.array_groups import ArrayGroup, ArraysOfVariable, Change, folder_name
@@ -101,16 +101,17 @@ class _Restoration:
             self._manifest = self._folder.manifest(self._name)
         entries = self._manifest["items"]
         self._check_names(entries)
+        is_format_1 = self._manifest["format_version"] == 1
+        ties = format_1.ties_of(items.values()) if is_format_1 else {}
         fitting, states = {}, {}
         for name in (name for name in items if name in entries):
             with self._naming(name), self._skipping(name):
                 if isinstance(item := items[name], ArraysItem):
-                    # Format 1 holds an Optimizer's state in the dtypes of Optax's `init`, which an
-                    # Optimizer widens to those of its `update`.
-                    widened = item.optimizer_state if self._manifest["format_version"] == 1 else ()
-                    misfits = matching.misfits(
-                        item.types, self._entry(item), self._request.is_partial, widened
-                    )
+                    entry = entries[name]
+                    if is_format_1:
+                        entry, copies = format_1.migrated(item, entry, ties)
+                        self.skipped |= copies
+                    misfits = matching.misfits(item.types, entry, self._request.is_partial)
                     self.skipped |= misfits
                     fitting[item] = item.types.keys() - misfits.keys()
                 else:
@@ -126,20 +127,6 @@ class _Restoration:
         for item, state in states.items():  # Last, as a generator that has skipped cannot go back.
             with self._naming(item.name):
                 self._move(item, state)
-
-    def _entry(self, item: ArraysItem) -> Mapping[str, Any]:
-        """Format 1 has an array for each place of a tied weight. The first one is the weight."""
-        entry: Mapping[str, Any] = self._manifest["items"][item.name]
-        if self._manifest["format_version"] != 1:
-            return entry
-        ties: dict[str, str] = {}
-        for other in self._request.items.values():
-            for group in other.groups if isinstance(other, ArraysItem) else ():
-                ties |= group.tied_names() if isinstance(group, ArraysOfVariable) else {}
-        if not (copies := matching.tied_copies(item.types, entry, ties)):
-            return entry
-        self.skipped |= dict.fromkeys(sorted(copies), "a later place of a tied weight")
-        return {**entry, "arrays": {k: v for k, v in entry["arrays"].items() if k not in copies}}
 
     def _check_names(self, entries: Mapping[str, Any]) -> None:
         items = self._request.items
