@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from replicax.checkpoints.items import ArraysItem, Item
+from replicax.core.state_tree import is_optax_state
 
 _logger = logging.getLogger("replicax")
 
@@ -53,7 +54,4 @@ class TrackedItems(dict[str, Any]):
 
 
 def _has_optax_state(tree: Any) -> bool:
-    def is_state(node: object) -> bool:
-        return isinstance(node, tuple) and type(node).__module__.startswith("optax.")
-
-    return any(is_state(node) for node in jax.tree.leaves(tree, is_state))
+    return any(map(is_optax_state, jax.tree.leaves(tree, is_optax_state)))

@@ -15,6 +15,10 @@ def is_equinox_module(node: object) -> bool:
     return any(cls.__module__.startswith("equinox.") for cls in type(node).__mro__)
 
 
+def is_optax_state(node: object) -> bool:
+    return isinstance(node, tuple) and type(node).__module__.startswith("optax.")
+
+
 class TreeForm(NamedTuple):
     """All of a `StateTree` but its leaves."""
 

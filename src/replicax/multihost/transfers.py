@@ -12,7 +12,6 @@ import jax
 import numpy as np
 
 from replicax.core import arrays
-from replicax.core.devices import Device
 from replicax.core.mesh import ReplicaMesh, outside_user_mesh
 
 _WORD = np.dtype(np.uint32)
@@ -34,11 +33,6 @@ def send_bits(value: Any | None, like: Any, add: Callable[[np.ndarray], np.ndarr
     words = np.zeros(size, _WORD) if value is None else _to_words(np.asarray(value))
     received = (add(words) if size else words).view(np.uint8)
     return received[: like.size * like.dtype.itemsize].view(like.dtype).reshape(like.shape)
-
-
-def one_device_each() -> list[Device]:
-    """The first device of every process."""
-    return [jax.local_devices(host)[0] for host in range(jax.process_count())]
 
 
 def _to_words(array: np.ndarray) -> np.ndarray:

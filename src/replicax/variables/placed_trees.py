@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 from replicax.core import arrays, nnx_graph
 from replicax.core.array_paths import without_box_keys
 from replicax.core.mesh import ReplicaMesh, outside_user_mesh, sharding_of
-from replicax.core.state_tree import StateTree, TreeForm
+from replicax.core.state_tree import StateTree, TreeForm, is_optax_state
 from replicax.core.trees import common_ending, path_names
 from replicax.variables import conversions, partitioners
 from replicax.variables.device_storage import DeviceStorage
@@ -30,7 +30,7 @@ class ArraysToPlace:
 
     def __init__(self, state: StateTree, numbers: Sequence[int]) -> None:
         paths, annotations = without_box_keys(state.paths(), state.form.outer), state.annotations()
-        in_optax = state.enclosing(_is_optax_state)
+        in_optax = state.enclosing(is_optax_state)
         self.form: TreeForm = state.form
         self.numbers = numbers
         left_out = {*numbers, *state.form.objects_at}
@@ -87,10 +87,6 @@ class ArraysToPlace:
         for index, array in zip(self.numbers, placed, strict=True):
             leaves[index] = array
         return leaves
-
-
-def _is_optax_state(node: object) -> bool:
-    return isinstance(node, tuple) and type(node).__module__.startswith("optax.")
 
 
 def _open(tree: Any) -> tuple[StateTree, ArraysToPlace, list[Any]]:
