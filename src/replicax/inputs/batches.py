@@ -96,9 +96,7 @@ class HostBatch:
         """The row count of a global batch, which all leaves but single values must have."""
         self.require_leaves()
         if (rows := self.rows) is None:
-            is_number = isinstance(self.leaves[0], (np.ndarray, jax.Array)) and (
-                self.leaves[0].dtype.kind not in "OSU"
-            )
+            is_number = isinstance(self.leaves[0], (*arrays.ARRAY_TYPES, *arrays.NUMBER_TYPES))
             raise (ValueError if is_number else TypeError)(
                 f"{self.name(0)} is a scalar, and no other leaf has rows to deal to the replicas. "
                 "Batch the data first, or use `distribute_datasets_from_function`."
