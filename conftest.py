@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 import replicax as rx
 
@@ -37,6 +38,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the literals of whichever modules are loaded. Its examples would then depend
+# on the tests that ran before, whatever the seed.
+providers._get_local_constants = lambda: providers._local_constants
 
 # The fixtures whose processes serve many tests, and the group that their tests run in.
 SHARED_JOBS = {"cluster": "servers", "hosts": "hosts", "two_hosts": "hosts", "three_hosts": "hosts"}

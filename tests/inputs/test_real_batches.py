@@ -279,6 +279,7 @@ def test_element_spec_loses_no_batch(replicas):
 @pytest.mark.slow
 @settings(max_examples=6)
 @example(shapes=[(2, 1), (0, 3), (1, 2)], axis=0)
+@example(shapes=[(0, 0), (0, 0)], axis=0)
 @given(
     shapes=st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=1, max_size=4),
     axis=st.integers(0, 1),

@@ -38,6 +38,9 @@ COMPILE_EVENTS = "/jax/core/compile/"  # How `jax.monitoring`'s names for them s
 # second axis. That case is right on 0.12.
 SHARDS_UNEVENLY = jax.__version_info__ >= (0, 12)
 
+# JAX 0.10 can crash the process when a program on several devices is given a deleted array.
+REFUSES_DELETED_ARRAYS = jax.__version_info__ >= (0, 12)
+
 
 def backend_started() -> bool:
     """Whether JAX has fixed its devices. Asking does not start it."""

@@ -160,7 +160,7 @@ class ReplicaMesh:
 
     def local_shards(self, array: jax.Array) -> list[jax.Array]:
         """What each local replica's first device holds of `array`."""
-        held = {shard.device: shard.data for shard in array.addressable_shards}
+        held = shards_by_device(array)
         return [held[devices[0]] for devices in self.local_devices.values()]
 
 
@@ -191,6 +191,16 @@ def cached_per_mesh(
     return cached
 
 
+def shards_by_device(array: jax.Array) -> dict[Device, jax.Array]:
+    """What each of this host's devices holds of `array`."""
+    held = {shard.device: shard.data for shard in array.addressable_shards}
+    if array.size:
+        return held
+    # JAX 0.10 gives each shard of an empty result the shape of the whole.
+    shape = array.sharding.shard_shape(array.shape)
+    return {device: x.reshape(shape) for device, x in held.items()}
+
+
 def own_copy(array: Any) -> Any:
     """This host's copy of an array that several hosts hold whole. Any other stays as it is."""
     is_concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
@@ -210,7 +220,7 @@ def _copy_own_shards(array: jax.Array) -> jax.Array:
     if is_key(array.dtype):
         data = _copy_own_shards(jax.random.key_data(array))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
-    shards = jax.device_put([shard.data for shard in array.addressable_shards], may_alias=False)
+    shards = jax.device_put(list(shards_by_device(array).values()), may_alias=False)
     return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
 
 

@@ -252,6 +252,8 @@ class Program:
     def _execute(self, args: list[Any], to_place: Sequence[int] | None = None) -> list[Any]:
         if not jax_compat.is_eager():
             self._require_transformable()
+        elif not jax_compat.REFUSES_DELETED_ARRAYS:
+            _require_undeleted(args)
         hosts = self.replicas.hosts
         if hosts.count > 1:
             for storage in self._visitors:  # The hosts agree on their values first.
@@ -365,6 +367,15 @@ def new_program(name: str, body: Body, trace: Trace, *rest: Any, on_buffers: Bod
         if isinstance(storage, RemoteStorage):
             return storage.build_program(name, body, trace, *rest)
     return functools.partial(Program, on_buffers=on_buffers)(name, body, trace, *rest)
+
+
+def _require_undeleted(args: Sequence[Any]) -> None:
+    for x in args:
+        if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.is_deleted():
+            raise RuntimeError(
+                f"An argument of the shape {x.shape} was donated to an earlier call, and is "
+                "deleted. Pass the array that the call returned."
+            )
 
 
 def _places(storages: Sequence[VariableStorage]) -> list[tuple[VariableStorage, slice]]:

@@ -70,9 +70,6 @@ class LinenState(TrainState):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(
-    jax.__version_info__ < (0, 12), reason="Known fault: JAX 0.10 crashes on a donated buffer."
-)
 def test_a_linen_train_state_with_fp8_keeps_its_layout_and_compiles_once(caplog):
     def make():
         made = Fp8Net().init(jax.random.key(0), X)
