@@ -14,6 +14,7 @@ import sys
 import time
 
 from benchmarks import report
+from benchmarks.network import Loopback
 from benchmarks.processes import ROOT, Hardware
 from benchmarks.steps import measure_steps
 from benchmarks.workloads import WORKLOADS
@@ -44,7 +45,9 @@ def measure(options, hardware):
     else:
         names.append("one_device")
     one = Hardware(hardware.platform, 1, hardware.kind)
-    figures = measure_steps(options.measure, 1, one, names, options.torch_python, options.rounds)
+    figures = measure_steps(
+        options.measure, names, one, Loopback(1), options.torch_python, options.rounds
+    )
     machine = vars(one) | {"cores": os.cpu_count()}
     print(report.tables({"machine": machine, "one_process": {options.measure: figures}}))
 

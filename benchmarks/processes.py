@@ -3,13 +3,13 @@
 import dataclasses
 import json
 import os
+import select
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks.contenders import Job
-from replicax.cluster.address import free_addresses
 
 ROOT = Path(__file__).parent.parent
 
@@ -38,18 +38,18 @@ def output_of(*arguments, environment=None):
 class Team:
     """The processes of one job. They sleep while it is another's turn."""
 
-    def __init__(self, python, workload, hardware, count, environment=None):
+    def __init__(self, python, hardware, network, environment):
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        addresses = free_addresses(count)
+        addresses = network.new_addresses()
         self._processes = []
-        for index in range(count):
-            job = Job(hardware.platform, hardware.replicas, addresses, index)
-            command = [python, "-m", "benchmarks.contenders", workload, json.dumps(vars(job))]
+        for index in range(network.count):
+            job = Job(hardware.platform, hardware.replicas, addresses, index, network.interface)
+            command = [python, "-m", "benchmarks.contenders", json.dumps(vars(job))]
             self._processes.append(
                 subprocess.Popen(
-                    command,
+                    network.command_on(index, command),
                     cwd=ROOT,
-                    env=os.environ | _sharing_devices(job) | (environment or {}),
+                    env=os.environ | _sharing_devices(job) | environment,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=self._log,
@@ -57,22 +57,25 @@ class Team:
                 )
             )
 
-    def request(self, name, steps):
+    def request(self, name, workload, calls):
         for process in self._processes:
-            print(json.dumps([name, steps]), file=process.stdin, flush=True)
+            print(json.dumps([name, workload, calls]), file=process.stdin, flush=True)
 
     def answer(self):
         """The slowest process's answer to the last request."""
         answers = []
-        for process in self._processes:
-            if not (line := process.stdout.readline()):
+        waiting = [process.stdout for process in self._processes]
+        while waiting:  # If one process dies, the others may wait for it for ever.
+            ready = select.select(waiting, [], [])[0][0]
+            waiting.remove(ready)
+            if not (line := ready.readline()):
                 self._log.seek(0)
                 raise RuntimeError(f"A contender's process ended:\n{self._log.read()[-4000:]}")
             answers.append(json.loads(line))
         return max(answers, key=lambda answer: answer["seconds"])
 
-    def train(self, name, steps):
-        self.request(name, steps)
+    def train(self, name, workload, calls):
+        self.request(name, workload, calls)
         return self.answer()
 
     def __enter__(self):

@@ -1,10 +1,11 @@
 """Turns the results into Markdown tables and a plot."""
 
+from benchmarks import step_parts
 from benchmarks.contenders import CONTENDERS
 from benchmarks.timing import ratio
 from benchmarks.workloads import WORKLOADS
 
-STEP_PARTS = {"one_process": "One process", "two_processes": "Two processes"}
+STEP_PARTS = {name: part.title for name, part in step_parts.STEP_PARTS.items()}
 # For each other part: the headings of its cases, of our time, and of the time that it is held to.
 _COMPARISONS = {
     "empty_run": ("Empty `run` and `reduce`", "replicax", "plain JAX"),
@@ -46,9 +47,10 @@ def _step_table(title, results):
         if name not in figures:
             return ""
         seconds = figures[name]["seconds"]
-        if name == "replicax" or "replicax" not in figures:
+        ours = next(iter(figures))
+        if name == ours:
             return _spread(seconds)
-        return f"{_spread(seconds)}, **{_ratio(figures['replicax']['seconds'], seconds)}**"
+        return f"{_spread(seconds)}, **{_ratio(figures[ours]['seconds'], seconds)}**"
 
     rows = [
         [contender.label, *(cell(figures, name) for figures in by_workload.values())]

@@ -3,18 +3,20 @@
 import argparse
 import json
 import os
+import signal
+import sys
 from pathlib import Path
 
 from benchmarks import report, startup
 from benchmarks.contenders import CONTENDERS
-from benchmarks.peers import python_with_peers
+from benchmarks.network import UnavailableError
 from benchmarks.processes import ROOT, Hardware, output_of
-from benchmarks.steps import measure_steps
+from benchmarks.step_parts import MODELS, STEP_PARTS
 from benchmarks.timing import ROUNDS
 from benchmarks.workloads import WORKLOADS
 
 CALLS = ["empty_run", "run_steps", "all_reduce"]
-PARTS = ["one_process", "two_processes", *CALLS, "import", "first_step", "short_batch"]
+PARTS = [*STEP_PARTS, *CALLS, "import", "first_step", "short_batch"]
 STARTUP_ROUNDS = 3
 
 
@@ -22,8 +24,8 @@ def parse(arguments):
     parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
     add = parser.add_argument
     add("--parts", nargs="+", choices=PARTS, default=PARTS)
-    add("--workloads", nargs="+", choices=WORKLOADS, default=["deep", "wide", "transformer"])
-    add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    add("--workloads", nargs="+", choices=WORKLOADS)
+    add("--contenders", nargs="+", choices=CONTENDERS)
     add("--rounds", type=int, default=ROUNDS, help="turns that each contender gets")
     add("--cpu-replicas", type=int, default=2, help="used where there is no accelerator")
     add(
@@ -40,26 +42,13 @@ def parse(arguments):
     return options
 
 
-def _steps(processes, options, hardware):
-    if processes > 1:
-        if hardware.platform == "tpu" or hardware.replicas < processes:
-            return  # A TPU host, or one GPU, serves one process.
-        hardware = Hardware(hardware.platform, processes, hardware.kind)
-    names = [
-        name
-        for name in options.contenders
-        if CONTENDERS[name].runs_on(hardware.platform, processes)
-    ]
-    needs_peers = not all(CONTENDERS[name].uses_jax for name in names)
-    python = python_with_peers(options.peers, hardware.platform) if needs_peers else None
-    for workload in options.workloads if names else ():
-        yield workload, measure_steps(workload, processes, hardware, names, python, options.rounds)
-
-
 def measure(part, options, hardware):
     """Yields the name and the figures of each case of this part."""
-    if part in ("one_process", "two_processes"):
-        yield from _steps(1 if part == "one_process" else 2, options, hardware)
+    if part in STEP_PARTS:
+        try:
+            yield from STEP_PARTS[part].measure(options, hardware)
+        except UnavailableError as reason:
+            print(f"Skipped {part}: {reason}.")
     elif part in CALLS:
         where = hardware.platform, str(hardware.replicas)
         yield from json.loads(output_of("-m", "benchmarks.calls", part, *where)).items()
@@ -67,7 +56,7 @@ def measure(part, options, hardware):
         yield from startup.measure_import(options.rounds).items()
     else:
         fn = startup.measure_first_step if part == "first_step" else startup.measure_short_batch
-        for workload in options.workloads:
+        for workload in options.workloads or MODELS:
             yield workload, fn(workload, hardware, min(options.rounds, STARTUP_ROUNDS))
 
 
@@ -90,4 +79,5 @@ def main(arguments=None):
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that no namespace is left.
     main()

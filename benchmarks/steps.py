@@ -6,13 +6,14 @@ import sys
 
 from benchmarks.contenders import CONTENDERS
 from benchmarks.processes import Team
-from benchmarks.timing import in_turns
+from benchmarks.timing import in_turns, summary
+from benchmarks.workloads import WORKLOADS
 
 CHECKED_STEPS = 10
 LOSS_TOLERANCE = 2e-3
 
 
-def measure_steps(workload, processes, hardware, names, peers_python, rounds):
+def measure_steps(workload, names, hardware, network, peers_python, rounds):
     """For each contender: its seconds per step, and its loss after `CHECKED_STEPS`."""
     with contextlib.ExitStack() as stack:
         teams, shared = {}, None
@@ -21,19 +22,30 @@ def measure_steps(workload, processes, hardware, names, peers_python, rounds):
             # Only one process can hold a TPU. Elsewhere each contender has a heap of its own.
             if hardware.platform != "tpu" or shared is None:
                 python = sys.executable if contender.uses_jax else peers_python
-                shared = stack.enter_context(Team(python, workload, hardware, processes))
+                shared = stack.enter_context(Team(python, hardware, network, contender.environment))
             teams[name] = shared
-        for name, team in teams.items():
-            team.request(name, 1)
-        first = {name: team.answer() for name, team in teams.items()}
-        last = {name: team.train(name, CHECKED_STEPS - 1) for name, team in teams.items()}
+
+        def all_train(calls):
+            for name, team in teams.items():
+                team.request(name, workload, calls)
+            return {name: team.answer() for name, team in teams.items()}
+
+        first = all_train(1)
+        last = all_train(math.ceil((CHECKED_STEPS - 1) / first[names[0]]["steps"]))
         require_same_loss(first, last)
         timers = {
-            name: lambda steps, name=name: teams[name].train(name, steps)["seconds"]
+            name: lambda calls, name=name: teams[name].train(name, workload, calls)["seconds"]
             for name in names
         }
         times = in_turns(timers, rounds)
-    return {name: last[name] | {"seconds": times[name]} for name in names}
+    return {
+        name: last[name] | {"workload": workload, "seconds": per_step(each, last[name]["steps"])}
+        for name, each in times.items()
+    }
+
+
+def per_step(seconds, steps):
+    return summary([x / steps for x in seconds["rounds"]])
 
 
 def require_same_loss(first, last):
@@ -45,3 +57,20 @@ def require_same_loss(first, last):
             )
         if not math.isclose(loss, next(iter(losses.values())), rel_tol=LOSS_TOLERANCE):
             raise RuntimeError(f"The losses after {CHECKED_STEPS} steps differ: {losses}")
+
+
+def balanced_workload(hardware, network):
+    """The name of `balanced` with the batch whose compute takes half a bare all-reduce."""
+    environment = CONTENDERS["compute_alone"].environment
+    with Team(sys.executable, hardware, network, environment) as team:
+
+        def seconds(name, rows):
+            times = [team.train(name, f"balanced:{rows}", 2)["seconds"] for _ in range(4)]
+            return summary(times[1:])["median"]
+
+        many = WORKLOADS["balanced"].batch_size
+        few = many // 4
+        wanted = seconds("all_reduce", many) / 2
+        short, long = seconds("compute_alone", few), seconds("compute_alone", many)
+    rows = few + (many - few) * (wanted - short) / max(long - short, long / 4)
+    return f"balanced:{16 * max(1, round(rows / 16))}"

@@ -79,5 +79,12 @@ WORKLOADS = {
     "transformer": Transformer(
         layers=4, width=256, heads=4, length=64, vocabulary=1024, batch_size=8
     ),
+    "balanced": MLP(layers=8, width=768, batch_size=512),  # The link's run chooses its batch.
     "tiny": MLP(layers=1, width=8, batch_size=8),
 }
+
+
+def workload_named(name):
+    """One of `WORKLOADS`. With a name such as `wide:256` it has that global batch size."""
+    name, _, rows = name.partition(":")
+    return dataclasses.replace(WORKLOADS[name], batch_size=int(rows)) if rows else WORKLOADS[name]

@@ -1,34 +1,35 @@
-"""A contender's process. For each line `[name, steps]` it answers with the time and the loss."""
+"""A contender's process. It answers each line `[name, workload, calls]` with a time and a loss."""
 
-import importlib
+import functools
 import json
 import os
+import pkgutil
 import sys
 import time
 
 from benchmarks.contenders import CONTENDERS, Job
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import workload_named
 
 
-def serve(workload, job, answers):
-    trainers = {}
+def serve(job, answers):
+    @functools.cache
+    def trainer_for(name, workload):
+        make = pkgutil.resolve_name(f"{__package__}.{CONTENDERS[name].trainer.replace('.', ':')}")
+        return make(workload_named(workload), job)
+
     for line in sys.stdin:
-        name, steps = json.loads(line)
-        if name not in trainers:
-            file, _, function = name.rpartition(".")  # One that is not listed names its module.
-            module = importlib.import_module(f"{__package__}.{file or CONTENDERS[name].module}")
-            trainers[name] = getattr(module, function)(workload, job)
-        trainer = trainers[name]
+        name, workload, calls = json.loads(line)
+        trainer = trainer_for(name, workload)
         start = time.perf_counter()
-        for _ in range(steps):
+        for _ in range(calls):
             result = trainer.step()
         loss = trainer.finish(result)
-        seconds = (time.perf_counter() - start) / steps
-        answer = {"seconds": seconds, "loss": loss, "version": trainer.version}
-        print(json.dumps(answer), file=answers, flush=True)
+        seconds = (time.perf_counter() - start) / calls
+        answer = {"seconds": seconds, "loss": loss, "steps": trainer.steps}
+        print(json.dumps(answer | {"version": trainer.version}), file=answers, flush=True)
 
 
 if __name__ == "__main__":
     with os.fdopen(os.dup(1), "w") as answers:
         os.dup2(2, 1)  # Native libraries print to standard output.
-        serve(WORKLOADS[sys.argv[1]], Job(**json.loads(sys.argv[2])), answers)
+        serve(Job(**json.loads(sys.argv[1])), answers)

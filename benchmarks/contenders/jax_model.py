@@ -9,6 +9,21 @@ from benchmarks.workloads import ADAM_EPSILON, LEARNING_RATE, MLP, NORM_EPSILON
 ADAM = optax.adam(LEARNING_RATE, eps=ADAM_EPSILON)
 
 
+def one_device_step(workload, combine=lambda x: x):
+    """A step of Adam. `combine` gets the loss and the gradients, to sum them over replicas."""
+
+    def step(state, batch):
+        def loss_fn(p):
+            return example_losses(workload, p, batch).sum() / workload.batch_size
+
+        params, optimizer_state = state
+        loss, grads = combine(jax.value_and_grad(loss_fn)(params))
+        updates, optimizer_state = ADAM.update(grads, optimizer_state, params)
+        return (optax.apply_updates(params, updates), optimizer_state), loss
+
+    return step
+
+
 def example_losses(workload, params, batch):
     if isinstance(workload, MLP):
         x = batch

@@ -1,22 +1,22 @@
 """Data parallelism in plain JAX, in the three ways that its documentation teaches."""
 
+import contextlib
 import itertools
 
 import jax
 import numpy as np
-import optax
 from jax._src import distributed, xla_bridge
 from jax._src.lib import _jax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from benchmarks.contenders import Trainer
-from benchmarks.contenders.jax_model import ADAM, example_losses
+from benchmarks.contenders.jax_model import ADAM, one_device_step
 
 AXIS = "replica"
 
 
-def mesh_for(job):
+def mesh_for(job, around_gloo=contextlib.nullcontext):
     if job.platform == "cpu":
         jax.config.update("jax_num_cpu_devices", job.replicas // job.processes)
     if job.processes > 1 and not jax.distributed.is_initialized():
@@ -27,27 +27,18 @@ def mesh_for(job):
             cluster_detection_method="deactivate",
             coordinator_bind_address=job.addresses[0],
         )
-        xla_bridge.register_backend_factory("cpu", _cpu_on_loopback, fail_quietly=False)
+        ip = job.addresses[job.index].rpartition(":")[0]
+        xla_bridge.register_backend_factory(
+            "cpu", lambda: _cpu_client_at(ip, around_gloo), fail_quietly=False
+        )
     return Mesh(np.array(jax.devices()), (AXIS,))
 
 
-def _cpu_on_loopback():
+def _cpu_client_at(ip, around_gloo):
     """JAX's own CPU client, except that gloo does not look up the host's name."""
-    gloo = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname="127.0.0.1")
+    with around_gloo():
+        gloo = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=ip)
     return xla_bridge.make_cpu_client(gloo)
-
-
-def _step(workload, combine):
-    def step(state, batch):
-        def loss_fn(p):
-            return example_losses(workload, p, batch).sum() / workload.batch_size
-
-        params, optimizer_state = state
-        loss, grads = combine(jax.value_and_grad(loss_fn)(params))
-        updates, optimizer_state = ADAM.update(grads, optimizer_state, params)
-        return (optax.apply_updates(params, updates), optimizer_state), loss
-
-    return step
 
 
 def _summed(tree):
@@ -59,15 +50,17 @@ def _mapped(step, mesh):
     return jax.jit(mapped, donate_argnums=0)
 
 
-def _put(mesh, spec, tree):
+def put(mesh, spec, tree):
     sharding = NamedSharding(mesh, spec)
-    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), tree)
+    return jax.tree.map(
+        lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree
+    )
 
 
-def _inputs(workload, job, mesh):
-    params = _put(mesh, P(), workload.weights())
+def _inputs(workload, mesh):
+    params = put(mesh, P(), workload.weights())
     state = params, jax.jit(ADAM.init, out_shardings=NamedSharding(mesh, P()))(params)
-    return state, _put(mesh, P(AXIS), job.own_rows(workload.batch()))
+    return state, put(mesh, P(AXIS), workload.batch())
 
 
 def paced(launch):
@@ -80,7 +73,7 @@ def paced(launch):
     return lambda: launch() if next(calls) % 8 else jax.block_until_ready(launch())
 
 
-def _trainer(compiled, state, batch):
+def trainer_of(compiled, state, batch):
     def run():
         nonlocal state
         state, loss = compiled(state, batch)
@@ -94,20 +87,32 @@ def _trainer(compiled, state, batch):
 
 def shard_map(workload, job):
     mesh = mesh_for(job)
-    return _trainer(_mapped(_step(workload, _summed), mesh), *_inputs(workload, job, mesh))
+    return trainer_of(_mapped(one_device_step(workload, _summed), mesh), *_inputs(workload, mesh))
 
 
-def no_communication(workload, job):
+def compute_alone(workload, job):
     """`shard_map` less its `psum`: each replica trains its own copy on its own rows."""
     mesh = mesh_for(job)
-    return _trainer(_mapped(_step(workload, lambda x: x), mesh), *_inputs(workload, job, mesh))
+    return trainer_of(_mapped(one_device_step(workload), mesh), *_inputs(workload, mesh))
+
+
+def bare_all_reduce(workload, job):
+    """One `psum` of as many numbers as the gradients have, and nothing else."""
+    mesh = mesh_for(job)
+    size = sum(x.size for x in jax.tree.leaves(workload.weights()))
+
+    def step(gradients, _):
+        total = _summed(gradients)
+        return total, total[0]
+
+    return trainer_of(_mapped(step, mesh), put(mesh, P(), np.zeros(size, np.float32)), None)
 
 
 def auto_sharding(workload, job):
     mesh = mesh_for(job)
-    step = _step(workload, lambda x: x)
+    step = one_device_step(workload)
     compiled = jax.jit(step, donate_argnums=0, out_shardings=NamedSharding(mesh, P()))
-    return _trainer(compiled, *_inputs(workload, job, mesh))
+    return trainer_of(compiled, *_inputs(workload, mesh))
 
 
 def pmap(workload, job):
@@ -115,4 +120,6 @@ def pmap(workload, job):
     copies = jax.tree.map(lambda x: np.stack([x] * count), workload.weights())
     state = jax.pmap(lambda params: (params, ADAM.init(params)), AXIS)(copies)
     batch = jax.pmap(lambda x: x, AXIS)(np.stack(np.split(workload.batch(), count)))
-    return _trainer(jax.pmap(_step(workload, _summed), AXIS, donate_argnums=0), state, batch)
+    return trainer_of(
+        jax.pmap(one_device_step(workload, _summed), AXIS, donate_argnums=0), state, batch
+    )

@@ -18,7 +18,8 @@ def _trainer(workload, scope):
     def epoch():
         return model.fit(x, x, workload.batch_size, shuffle=False, verbose=0)
 
-    return Trainer(epoch, lambda run: run.history["loss"][-1], f"Keras {keras.__version__}")
+    version = f"Keras {keras.__version__}"
+    return Trainer(epoch, lambda run: run.history["loss"][-1], version, FIT_STEPS)
 
 
 def _jax_devices(job):
@@ -42,6 +43,6 @@ def data_parallel(workload, job):
 
 
 def tensorflow(workload, job):
-    from benchmarks.contenders.with_tensorflow import _strategy_for
+    from benchmarks.contenders.with_tensorflow import strategy_for
 
-    return _trainer(workload, _strategy_for(job).scope())
+    return _trainer(workload, strategy_for(job).scope())

@@ -7,17 +7,17 @@ import jax
 
 import replicax as rx
 from benchmarks.contenders import Trainer
-from benchmarks.contenders.jax_model import ADAM, example_losses
+from benchmarks.contenders.jax_model import ADAM, example_losses, one_device_step
 
 
-def strategy_for(job):
+def strategy_for(job, **options):
     if job.platform == "cpu":
         rx.set_cpu_device_count(job.replicas // job.processes)
     if job.processes == 1:
-        return rx.MirroredStrategy()
+        return rx.MirroredStrategy(**options)
     task = {"type": "worker", "index": job.index}
     os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": job.addresses}, "task": task})
-    return rx.MultiWorkerMirroredStrategy()
+    return rx.MultiWorkerMirroredStrategy(**options)
 
 
 def training_step(strategy, workload, **optimizer_options):
@@ -36,12 +36,31 @@ def training_step(strategy, workload, **optimizer_options):
     return step
 
 
-def replicax(workload, job):
-    strategy = strategy_for(job)
+def replicax(workload, job, **strategy_options):
+    strategy = strategy_for(job, **strategy_options)
     step = training_step(strategy, workload)
     (batch,) = strategy.distribute_dataset([workload.batch()])
 
     def run():
         return strategy.reduce("sum", strategy.run(step, args=(batch,)), axis=None)
+
+    return Trainer(run, float, f"JAX {jax.__version__}")
+
+
+def fully_sharded(workload, job):
+    return replicax(workload, job, variable_partitioner=rx.FullyShardedPartitioner())
+
+
+def global_view(workload, job):
+    """The step of one device, with `strategy.jit` in the place of `jax.jit`."""
+    strategy = strategy_for(job)
+    step = strategy.jit(one_device_step(workload), donate_argnums=0)
+    state = strategy.place((workload.weights(), ADAM.init(workload.weights())))
+    (batch,) = strategy.distribute_dataset([workload.batch()])
+
+    def run():
+        nonlocal state
+        state, loss = step(state, batch)
+        return loss
 
     return Trainer(run, float, f"JAX {jax.__version__}")

@@ -46,7 +46,7 @@ def _attend(qkv, workload):
     return tf.reshape(tf.transpose(tf.matmul(weights, v), (0, 2, 1, 3)), (-1, workload.width))
 
 
-def _strategy_for(job):
+def strategy_for(job):
     if job.platform == "cpu":
         (cpu,) = tf.config.list_physical_devices("CPU")
         parts = [tf.config.LogicalDeviceConfiguration()] * job.replicas
@@ -55,7 +55,7 @@ def _strategy_for(job):
 
 
 def tensorflow(workload, job, jit_compile=False):
-    strategy = _strategy_for(job)
+    strategy = strategy_for(job)
     with strategy.scope():
         params = tf.nest.map_structure(tf.Variable, workload.weights())
         variables = tf.nest.flatten(params)
@@ -90,6 +90,6 @@ def tensorflow(workload, job, jit_compile=False):
     return Trainer(lambda: distributed_step(batch), finish, f"TensorFlow {tf.__version__}")
 
 
-def tensorflow_xla(workload, job):
+def with_xla(workload, job):
     """With XLA on the forward and backward pass, as its guide advises under this strategy."""
     return tensorflow(workload, job, jit_compile=True)

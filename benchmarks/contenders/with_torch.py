@@ -1,5 +1,6 @@
-"""PyTorch's `DistributedDataParallel`, with the options that its tuning guide advises."""
+"""PyTorch's DDP and FSDP2, with the options that its tuning guide advises."""
 
+import functools
 import os
 import socket
 
@@ -11,44 +12,70 @@ from torch.nn import functional as F
 from benchmarks.contenders import Trainer
 from benchmarks.workloads import ADAM_EPSILON, LEARNING_RATE, MLP, NORM_EPSILON
 
+BUCKET_MEGABYTES = 25
+
+
+class Layer(nn.Module):
+    """Applies a function of weights. FSDP2 gathers each module's weights when it is called."""
+
+    def __init__(self, function, weights):
+        super().__init__()
+        self.function = function
+        for name, x in weights.items():  # `F.linear` takes its matrix transposed.
+            x = x.T if name.endswith("_w") else x
+            self.register_parameter(name, nn.Parameter(torch.tensor(x.copy())))
+
+    def forward(self, x):
+        return self.function(self, x)
+
 
 class Model(nn.Module):
     """Gives the mean loss of a batch."""
 
     def __init__(self, workload):
         super().__init__()
-        self.workload = workload
-        self.layers = nn.ModuleList(
-            # `F.linear` takes its matrix transposed.
-            nn.ParameterDict(
-                {k: torch.tensor((x.T if k.endswith("_w") else x).copy()) for k, x in layer.items()}
-            )
-            for layer in workload.weights()
-        )
+        self.is_mlp = isinstance(workload, MLP)
+        if self.is_mlp:
+            functions = [_tanh_layer] * workload.layers
+        else:
+            block = functools.partial(_block, heads=workload.heads)
+            functions = [_embed, *[block] * workload.layers, _logits]
+        self.layers = nn.Sequential(*map(Layer, functions, workload.weights()))
 
     def forward(self, batch):
-        if isinstance(self.workload, MLP):
-            x = batch
-            for layer in self.layers:
-                x = torch.tanh(_dense(layer, "dense", x))
-            return F.mse_loss(x, batch, reduction="sum") / len(batch)
-        embeddings, *blocks, output = self.layers
-        x = F.embedding(batch[:, :-1], embeddings["tokens"]) + embeddings["positions"]
-        for block in blocks:
-            qkv = _dense(block, "qkv", _norm(block, "norm1", x))
-            x = x + _dense(block, "mix", _attend(qkv, self.workload.heads))
-            hidden = F.gelu(_dense(block, "up", _norm(block, "norm2", x)), approximate="tanh")
-            x = x + _dense(block, "down", hidden)
-        logits = _dense(output, "logits", _norm(output, "norm", x))
+        if self.is_mlp:
+            return F.mse_loss(self.layers(batch), batch, reduction="sum") / len(batch)
+        logits = self.layers(batch[:, :-1])
         return F.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten().long())
 
 
+def _tanh_layer(layer, x):
+    return torch.tanh(_dense(layer, "dense", x))
+
+
+def _embed(layer, tokens):
+    return F.embedding(tokens, layer.tokens) + layer.positions
+
+
+def _block(layer, x, heads):
+    qkv = _dense(layer, "qkv", _norm(layer, "norm1", x))
+    x = x + _dense(layer, "mix", _attend(qkv, heads))
+    hidden = F.gelu(_dense(layer, "up", _norm(layer, "norm2", x)), approximate="tanh")
+    return x + _dense(layer, "down", hidden)
+
+
+def _logits(layer, x):
+    return _dense(layer, "logits", _norm(layer, "norm", x))
+
+
 def _dense(layer, name, x):
-    return F.linear(x, layer[f"{name}_w"], layer[f"{name}_b"])
+    return F.linear(x, getattr(layer, f"{name}_w"), getattr(layer, f"{name}_b"))
 
 
 def _norm(layer, name, x):
-    return F.layer_norm(x, x.shape[-1:], layer[f"{name}_w"], layer[f"{name}_b"], NORM_EPSILON)
+    return F.layer_norm(
+        x, x.shape[-1:], getattr(layer, f"{name}_w"), getattr(layer, f"{name}_b"), NORM_EPSILON
+    )
 
 
 def _attend(qkv, heads):
@@ -56,9 +83,14 @@ def _attend(qkv, heads):
     return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
 
 
+def _device(job):
+    return "cpu" if job.platform == "cpu" else "cuda"
+
+
 def _join(job):
+    torch.set_num_threads(max(1, os.cpu_count() // job.processes))
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = job.interface or loopback
     host, port = job.addresses[0].split(":")
     # Given no socket, the store would listen on every interface.
     listener = socket.create_server((host, int(port))).detach() if job.index == 0 else None
@@ -81,14 +113,7 @@ def _training_step(model, workload, job):
     return step
 
 
-def ddp(workload, job):
-    torch.set_num_threads(max(1, os.cpu_count() // job.processes))
-    _join(job)
-    device = "cpu" if job.platform == "cpu" else "cuda"
-    model = nn.parallel.DistributedDataParallel(
-        Model(workload).to(device), gradient_as_bucket_view=True, static_graph=True
-    )
-
+def _distributed_trainer(model, workload, job):
     def finish(loss):
         dist.all_reduce(loss)
         return float(loss) / job.processes
@@ -96,8 +121,39 @@ def ddp(workload, job):
     return Trainer(_training_step(model, workload, job), finish, f"PyTorch {torch.__version__}")
 
 
+def _ddp_model(workload, job):
+    _join(job)
+    return nn.parallel.DistributedDataParallel(
+        Model(workload).to(_device(job)),
+        gradient_as_bucket_view=True,
+        static_graph=True,
+        bucket_cap_mb=BUCKET_MEGABYTES,
+    )
+
+
+def ddp(workload, job):
+    return _distributed_trainer(_ddp_model(workload, job), workload, job)
+
+
+def ddp_compiled(workload, job):
+    """Compiled outside DDP, so that Dynamo splits the graph at the buckets and they overlap."""
+    return _distributed_trainer(torch.compile(_ddp_model(workload, job)), workload, job)
+
+
+def fsdp2(workload, job):
+    """It keeps the gathered weights for the backward pass, which saves a second gather."""
+    from torch.distributed.fsdp import fully_shard
+
+    _join(job)
+    mesh = dist.device_mesh.init_device_mesh(_device(job), (job.processes,))
+    model = Model(workload).to(_device(job))
+    for module in *model.layers, model:
+        fully_shard(module, mesh=mesh, reshard_after_forward=False)
+    return _distributed_trainer(model, workload, job)
+
+
 def one_device(workload, job):
-    device = "cpu" if job.platform == "cpu" else "cuda"
+    device = _device(job)
     if device == "cuda":
         torch.set_float32_matmul_precision("high")  # TensorFloat-32, which JAX uses by default.
     step = _training_step(Model(workload).to(device), workload, job)

@@ -18,7 +18,7 @@ def _importable(monkeypatch):
 @pytest.mark.slow
 def test_it_writes_tables_json_and_a_plot(tmp_path):
     options = "--parts one_process two_processes --workloads tiny --rounds 1"
-    options += " --contenders replicax shard_map"
+    options += " --contenders replicax shard_map_allocator"
     command = [sys.executable, "-m", "benchmarks.run", "--output", tmp_path, *options.split()]
     subprocess.run(command, cwd=ROOT, check=True)
     results = json.loads((tmp_path / "results.json").read_text())
@@ -28,7 +28,7 @@ def test_it_writes_tables_json_and_a_plot(tmp_path):
         for figures in results[part]["tiny"].values()
     ]
     assert losses == pytest.approx([losses[0]] * 4, rel=1e-5)
-    assert (tmp_path / "results.md").read_text().count("hand-written jit(shard_map)") == 2
+    assert (tmp_path / "results.md").read_text().count("hand-written JAX") == 2
     assert (tmp_path / "benchmark.png").read_bytes().startswith(b"\x89PNG")
 
 
