@@ -90,6 +90,42 @@ def mix_its_number_into_the_global_view(strategy, host):
     double(double(1.0) + host)
 
 
+@functools.cache
+def strategy_with_a_model_axis(spans_hosts=False):
+    """Each host holds a whole array that is split along the model axis, or else half of one."""
+    grid = np.reshape(jax.devices(), (2, 2))
+    mesh = jax.sharding.Mesh(grid.T if spans_hosts else grid, ("replica", "model"))
+    return rx.MultiWorkerMirroredStrategy(mesh=mesh)
+
+
+def split_along_model(strategy):
+    sharding = jax.NamedSharding(strategy.mesh, jax.P("model"))
+    return jax.make_array_from_callback((4,), sharding, np.arange(4, dtype="f").__getitem__)
+
+
+def mix_its_number_into_a_split_argument(_, host):
+    strategy = strategy_with_a_model_axis()
+    strategy.jit(lambda x: 2 * x)(split_along_model(strategy) + host)
+
+
+def mix_its_number_into_a_split_constant(_, host):
+    strategy = strategy_with_a_model_axis()
+    constant = split_along_model(strategy) + host
+    strategy.jit(lambda: 2 * constant)()
+
+
+def mix_its_number_into_a_split_initial_value(_, host):
+    strategy = strategy_with_a_model_axis()
+    with strategy.scope():
+        rx.Variable(split_along_model(strategy) + host)
+
+
+def reduce_a_plain_value_on_the_chief(_, host):
+    mesh = jax.sharding.Mesh(jax.devices()[::2], "replica")
+    strategy = rx.MultiWorkerMirroredStrategy(mesh=mesh)
+    strategy.run(lambda: 1.0) if host else strategy.reduce("mean", 1.0)
+
+
 def pass_other_results(strategy, host):
     both = strategy.jit(lambda x: (x, 2 * x))(1.0)
     strategy.run(lambda x: x, args=(both[host],))
@@ -129,6 +165,10 @@ CASES = {
     pass_other_arguments: r"(?s)worker 0: 0.25\n  worker 1: 1.25.*distribute_values_from_function",
     mix_its_number_into_a_global_array: r"worker 0: 1.0\n  worker 1: 2.0",
     mix_its_number_into_the_global_view: r"worker 0: 2.0\n  worker 1: 3.0",
+    mix_its_number_into_a_split_argument: r"worker 0: a sharded array with.*\n  worker 1: a shar",
+    mix_its_number_into_a_split_constant: r"(?s)worker 0: .*worker 1: .*closed-over value",
+    mix_its_number_into_a_split_initial_value: r"(?s)start Variable.*worker 0: a sharded array",
+    reduce_a_plain_value_on_the_chief: r"worker 0: reduce a plain value.*\n  worker 1: run",
     pass_other_results: r"worker 0: results of earlier calls.*\n  worker 1: results",
     assign_other_values: r"(?s)epoch.*worker 0: 40\n  worker 1: 41",
     make_other_variables: r"worker 0: .*float32\[2\]\n  worker 1: .*float32\[3\]",
@@ -145,6 +185,47 @@ def test_all_raise_and_show_each_version(two_hosts, case):
         return float(strategy.reduce("sum", strategy.run(lambda: 1.0), axis=None))
 
     assert two_hosts(work) == [4, 4]
+
+
+def test_a_variable_made_from_a_replicated_array_starts_from_the_chiefs(two_hosts):
+    def work(strategy):
+        own = strategy.jit(lambda: jnp.ones(4))() + jax.process_index()
+        with strategy.scope():
+            made = [rx.Variable(own, partitioner=x) for x in (None, rx.FullyShardedPartitioner())]
+        outside = rx.Variable(own)
+        read = strategy.jit(lambda: outside.value)()
+        return [np.asarray(x).tolist() for x in (*(v.numpy() for v in made), read)]
+
+    assert two_hosts(work) == [[[1] * 4] * 3] * 2
+
+
+@pytest.mark.parametrize("spans_hosts", [False, True])
+def test_equal_split_arguments_pass_in_a_steady_loop(two_hosts, spans_hosts):
+    def work(_):
+        strategy = strategy_with_a_model_axis(spans_hosts)
+        double, x = strategy.jit(lambda x: 2 * x), split_along_model(strategy)
+        for _ in range(6):
+            x = double(x + 1)
+        strategy._replicas.hosts.verify_arguments()
+        return float(strategy.jit(jnp.sum)(x))
+
+    assert two_hosts(work) == [64 * 6 + 4 * 126] * 2
+
+
+def test_shards_are_compared_between_the_hosts_that_hold_them(start_tasks):
+    script = """
+    strategy = rx.MultiWorkerMirroredStrategy(mesh={"data": 2, "model": 2}, axis_name="data")
+    sharding = jax.NamedSharding(strategy.mesh, jax.P("model"))
+    step = strategy.jit(jnp.sum)
+    for number in range(9):
+        values = np.arange(4.0) + (number == 7 and index == 3)
+        step(jax.make_array_from_callback((4,), sharding, values.__getitem__)).block_until_ready()
+        print("done", number)
+    """
+    for status, output in start_tasks(script, {"worker": 4}).results():
+        assert status != 0
+        assert "done 6" in output
+        assert "different plain arguments" in output
 
 
 def test_harmless_differences_are_allowed(two_hosts):

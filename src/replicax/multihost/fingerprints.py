@@ -2,21 +2,26 @@
 
 import collections
 import contextlib
+import functools
+import re
 import threading
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 import numpy as np
 
 from replicax.core import arrays
-from replicax.core.mesh import own_copy
+from replicax.core.mesh import in_new_buffers, own_copy
 
 _SHOWN_ELEMENTS = 4
 _SMALL_ELEMENTS = 1 << 12
 # Larger arrays are slow to read, so they are compared when a loop starts and now and then.
 _LARGE_EVERY = 61  # A prime, so that every call of a loop has its turn.
 _ORIGIN = "_replicax_origin"
+_SHARDED = "a sharded array"
+# Stands for shards that only some hosts hold: which they are, and their checksum.
+_SOME_SHARDS = re.compile(r"shards ([0-9a-f]{8}) with checksum ([0-9a-f]{8})")
 
 
 def is_local(value: object) -> bool:
@@ -29,13 +34,16 @@ def checksum(value: object) -> int:
     return zlib.crc32(repr(value).encode())
 
 
-def fingerprint(value: object) -> str:
-    """The value itself if it is short, and otherwise its checksum."""
+def fingerprint(value: object, by_shards: bool = False) -> str:
+    """The value itself if it is short, and otherwise its checksum.
+
+    With `by_shards` it covers shards that only some hosts hold, and `differ` must compare it.
+    """
     if isinstance(value, jax.Array):
         # An eager operation on a replicated array works on each host's own copy, so it can differ.
         value = own_copy(value)
         if not value.is_fully_addressable:
-            return "a sharded array"
+            return _fingerprint_shards(value, by_shards)
         if arrays.is_key(value.dtype):
             value = jax.random.key_data(value)
     array = np.asarray(value)
@@ -43,6 +51,42 @@ def fingerprint(value: object) -> str:
         return repr(array.tolist())
     crc = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return f"{arrays.describe(array.shape, array.dtype)} with checksum {crc:08x}"
+
+
+def _fingerprint_shards(array: jax.Array, by_shards: bool) -> str:
+    """An array that is split along one mesh axis has copies along the others, which can differ."""
+    _, parts = _count_parts(array.sharding, array.shape)
+    if not _has_copies(array) or (parts > 1 and not by_shards):
+        return _SHARDED
+    own = {str(shard.index): shard.data for shard in array.addressable_shards}
+    crc = checksum([fingerprint(own[index]) for index in sorted(own)])
+    which = _SHARDED if parts == 1 else f"shards {checksum(sorted(own)):08x}"
+    return f"{which} with checksum {crc:08x}"
+
+
+def _has_copies(array: jax.Array) -> bool:
+    """Whether two hosts hold the same shards."""
+    hosts, parts = _count_parts(array.sharding, array.shape)
+    return parts < hosts
+
+
+@functools.lru_cache(1024)
+def _count_parts(sharding: jax.sharding.Sharding, shape: tuple[int, ...]) -> tuple[int, int]:
+    """The hosts that hold an array, and how many different sets of shards those have."""
+    held = collections.defaultdict(set)
+    for device, index in sharding.devices_indices_map(shape).items():
+        held[device.process_index].add(str(index))
+    return len(held), len(set(map(frozenset, held.values())))
+
+
+def differ(texts: Iterable[str]) -> bool:
+    """Whether hosts' arguments differ. Shards are compared between the hosts that hold them."""
+    texts, seen = set(texts), dict[tuple[int, str], str]()
+    return len({_SOME_SHARDS.sub("", text) for text in texts}) > 1 or any(
+        seen.setdefault((place, which), crc) != crc
+        for text in texts
+        for place, (which, crc) in enumerate(_SOME_SHARDS.findall(text))
+    )
 
 
 def mark_results(program: int, results: Sequence[object]) -> None:
@@ -69,7 +113,7 @@ def _without_results(values: Sequence[object]) -> list[object]:
 
 
 def _as_text(values: Sequence[object]) -> str:
-    return ", ".join(value if isinstance(value, str) else fingerprint(value) for value in values)
+    return ", ".join(x if isinstance(x, str) else fingerprint(x, by_shards=True) for x in values)
 
 
 class ArgumentLog:
@@ -87,10 +131,10 @@ class ArgumentLog:
             elif isinstance(value, np.ndarray):
                 value = value.copy()  # The caller may write to it again.
             elif isinstance(value, jax.Array):
-                if not is_local(value := own_copy(value)):
-                    value = fingerprint(value)
+                if not is_local(value := own_copy(value)) and not _has_copies(value):
+                    value = _SHARDED
                 elif may_donate:
-                    value = jax.device_put(value, may_alias=False)
+                    (value,) = in_new_buffers([value])
             kept.append(value)
         self._entries.append((program, kept))
 

@@ -15,9 +15,11 @@ from typing import Any
 
 from replicax.core.arrays import describe
 from replicax.core.hosts import Hosts, Ticket
+from replicax.core.mesh import own_copy
 from replicax.multihost.fingerprints import (
     ArgumentLog,
     checksum,
+    differ,
     fingerprint,
     fingerprint_arguments,
     is_local,
@@ -104,8 +106,10 @@ class ClusterHosts(Hosts):
 
     def from_chief(self, name: str, arrays: list[Any]) -> list[Any]:
         types = ", ".join(describe(x.shape, x.dtype) for x in arrays)
-        self.announce(f"start {name} from the chief's {types}")
-        # An array that spans the hosts has one value already.
+        # Each host has its own copy of a replicated array. A sharded one can only be compared.
+        arrays = [own_copy(x) for x in arrays]
+        sharded = [x for x in arrays if not is_local(x)]
+        self.announce(f"start {name} from the chief's {types}", sharded)
         return [from_first_host(x) if is_local(x) else x for x in arrays]
 
     def _agree(self, description: str, shared_arguments: Sequence[object]) -> None:
@@ -124,7 +128,7 @@ class ClusterHosts(Hosts):
         if any(version[0] != description for version in versions):
             doing = {host: version[0] for host, version in enumerate(versions)}
             raise RuntimeError(describe_mismatch(client.names, doing))
-        if any(version[1] != arguments for version in versions):
+        if differ(version[1] for version in versions):
             given = {host: version[1] for host, version in enumerate(versions)}
             raise RuntimeError(describe_arguments(client.names, description, given))
 

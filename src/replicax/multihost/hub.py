@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from replicax.core.hosts import Ticket
 from replicax.multihost import tree
+from replicax.multihost.fingerprints import differ
 from replicax.multihost.json_socket import JsonSocket, Message
 from replicax.multihost.relay import TICK_SECONDS, TreeNode
 from replicax.multihost.rounds import Round, Run, spread
@@ -97,7 +98,7 @@ class Hub(TreeNode):
 
     def _compare(self, runs: list[Run]) -> None:
         # An empty fingerprint stands for arguments that could no longer be read.
-        if len(runs) > 1 and all(fingerprints for _, _, fingerprints in runs):
+        if len(runs) > 1 and differ(fingerprints for _, _, fingerprints in runs if fingerprints):
             given = dict(enumerate(spread(runs)))
             self._end(describe_arguments(self._names, "a step that has just run", given), [])
 

@@ -76,6 +76,8 @@ def _as_hosts_value(strategy: Any, leaf: Any) -> Any:
     """Where each host has one replica, a host's own plain value is that replica's."""
     is_own_array = isinstance(leaf, jax.Array) and is_local(leaf)
     if is_own_array or isinstance(leaf, (np.ndarray, np.generic, *arrays.NUMBER_TYPES)):
+        # This names the call in the error, if only the chief makes it.
+        strategy._replicas.hosts.announce("reduce a plain value, of which each host gives its own")
         return strategy.distribute_values_from_function(lambda _: leaf)
     return leaf
 

@@ -9,7 +9,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from replicax.core import arrays
 from replicax.core.context import current
-from replicax.core.mesh import ReplicaMesh, axis_names_in, cached_per_mesh, outside_user_mesh
+from replicax.core.mesh import (
+    ReplicaMesh,
+    axis_names_in,
+    cached_per_mesh,
+    outside_user_mesh,
+    own_copy,
+)
 from replicax.variables import shard_ops
 from replicax.variables.layout import Layout
 from replicax.variables.storage import VariableStorage
@@ -96,7 +102,7 @@ def stored_from(
         np.array(whole) if isinstance(whole, np.ndarray) else arrays.strongly_typed(whole.copy())
     )
     if replicas is None:
-        return jax.device_put(whole, storage.home)
+        return jax.device_put(own_copy(whole), storage.home)
     if layout.per_replica:
         whole = replicas.place(whole, replicas.replicated)
         return _distributor(replicas, layout, is_total)(whole)
