@@ -16,7 +16,7 @@ from replicax.cluster import environment, hardware
 from replicax.cluster.address import LOOPBACK, Address, parse_address
 from replicax.cluster.environment import first_set, is_set, number
 from replicax.cluster.resolvers import ClusterResolver
-from replicax.cluster.slurm import SlurmClusterResolver, slurm_port, slurm_task_count
+from replicax.cluster.slurm import slurm_step, slurm_task_count
 from replicax.cluster.spec import ClusterSpec
 from replicax.cluster.tpu import TPUClusterResolver
 from replicax.core import jax_compat
@@ -49,12 +49,12 @@ class RankResolver(ClusterResolver):
         return self._gpus
 
 
-def _torch_master() -> Address | None:
-    if not is_set("MASTER_ADDR"):
+def _torch_master(host: str = "MASTER_ADDR", port: str = "MASTER_PORT") -> Address | None:
+    if not is_set(host):
         return None
-    # torchrun's own store listens at MASTER_PORT.
-    port = environment.port_of_job(number("MASTER_PORT") if is_set("MASTER_PORT") else 0)
-    return Address(os.environ["MASTER_ADDR"].strip().strip("[]"), port)
+    # torchrun's own store listens at that port.
+    own_port = environment.port_of_job(number(port) if is_set(port) else 0)
+    return Address(os.environ[host].strip().strip("[]"), own_port)
 
 
 def _open_mpi_chief() -> Address | None:
@@ -74,19 +74,25 @@ def _chief_found_by_jax(cluster: str) -> Address:
 
 @dataclasses.dataclass(frozen=True)
 class _Launcher:
-    """The names of a launcher's variables. Of several for the rank, the first that is set holds."""
+    """The names of a launcher's variables. Of a tuple, the first that is set holds."""
 
     name: str
     count: str
     ranks: tuple[str, ...]
-    local_count: str = ""
-    local_rank: str = ""
+    local_counts: tuple[str, ...] = ()
+    local_ranks: tuple[str, ...] = ()
     find_chief: Callable[[], Address | None] = lambda: None
     needs: tuple[str, ...] = ()  # One of these must be set too, where `count` is a common word.
+    unless: str = ""  # With this one set, the variables are those of an outer launcher.
 
     def is_present(self) -> bool:
         is_meant = is_set(self.count) and (not self.needs or first_set(*self.needs))
-        return bool(is_meant) and number(self.count) != 1
+        return bool(is_meant) and not is_set(self.unless) and number(self.count) != 1
+
+    def repeats_slurm(self, tasks: int) -> bool:
+        """Whether `srun --mpi=pmi2` or the batch script has set these for the step's own tasks."""
+        is_own_launcher = self.count != "PMI_SIZE" and first_set(*self.local_counts)
+        return number(self.count) == tasks and not is_own_launcher
 
     def resolver(self) -> RankResolver:
         count, variable = number(self.count), first_set(*self.ranks)
@@ -107,12 +113,12 @@ class _Launcher:
         return RankResolver(self.name, chief, count, rank, self._gpus())
 
     def _gpus(self) -> list[str]:
-        if not is_set(self.local_rank):
+        if (local_rank := first_set(*self.local_ranks)) is None:
             return []
-        gpus, slot = hardware.node_gpus(), number(self.local_rank)
-        if not is_set(self.local_count):
+        gpus, slot = hardware.node_gpus(), number(local_rank)
+        if (local_count := first_set(*self.local_counts)) is None:
             return gpus[slot : slot + 1]  # JAX's own rule: one GPU for each process.
-        each = len(gpus) // max(number(self.local_count), 1)
+        each = len(gpus) // max(number(local_count), 1)
         return gpus[slot * each : (slot + 1) * each]
 
 
@@ -121,33 +127,48 @@ def _chief_from_parts(host: str, port: str) -> Callable[[], Address | None]:
 
 
 _KUBERNETES_RANK = "JOB_COMPLETION_INDEX"
-_MPI_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
+_MPI_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID")
 # One launcher may start another, as when `srun` starts `torchrun`, so the inner ones come first.
 _LAUNCHERS = (
+    # Where a pod runs the script without torchrun, WORLD_SIZE counts processes that do not exist.
+    _Launcher(
+        "Kubeflow's PyTorch pods",
+        "PET_NNODES",
+        ("PET_NODE_RANK",),
+        find_chief=lambda: _torch_master("PET_MASTER_ADDR", "PET_MASTER_PORT"),
+        needs=("PET_NODE_RANK",),
+        unless="LOCAL_RANK",
+    ),
     _Launcher(
         "torchrun",
         "WORLD_SIZE",
         ("RANK",),
-        "LOCAL_WORLD_SIZE",
-        "LOCAL_RANK",
+        ("LOCAL_WORLD_SIZE",),
+        ("LOCAL_RANK",),
         needs=("RANK", "MASTER_ADDR"),
     ),
     _Launcher(
         "Open MPI",
         "OMPI_COMM_WORLD_SIZE",
         ("OMPI_COMM_WORLD_RANK",),
-        "OMPI_COMM_WORLD_LOCAL_SIZE",
-        "OMPI_COMM_WORLD_LOCAL_RANK",
+        ("OMPI_COMM_WORLD_LOCAL_SIZE",),
+        ("OMPI_COMM_WORLD_LOCAL_RANK",),
         _open_mpi_chief,
     ),
     _Launcher(
         "MVAPICH",
         "MV2_COMM_WORLD_SIZE",
         ("MV2_COMM_WORLD_RANK",),
-        "MV2_COMM_WORLD_LOCAL_SIZE",
-        "MV2_COMM_WORLD_LOCAL_RANK",
+        ("MV2_COMM_WORLD_LOCAL_SIZE",),
+        ("MV2_COMM_WORLD_LOCAL_RANK",),
     ),
-    _Launcher("MPI", "PMI_SIZE", ("PMI_RANK",), "MPI_LOCALNRANKS", "MPI_LOCALRANKID"),
+    _Launcher(
+        "MPI",
+        "PMI_SIZE",
+        ("PMI_RANK",),
+        ("MPI_LOCALNRANKS", "PMI_LOCAL_SIZE"),
+        ("MPI_LOCALRANKID", "PMI_LOCAL_RANK"),
+    ),
     _Launcher(
         "JAX_NUM_PROCESSES",
         "JAX_NUM_PROCESSES",
@@ -180,27 +201,33 @@ def detect_launcher() -> ClusterResolver | None:
     present = [launcher for launcher in _LAUNCHERS if launcher.is_present()]
     ranked = [launcher for launcher in present if first_set(*launcher.ranks)]
     tasks = slurm_task_count()
-    # `srun --mpi=pmi2` sets MPI's variables too, and Slurm's own say more.
-    if tasks > 1 and (not ranked or _repeats_slurm(ranked[0], tasks)):
-        return _slurm_step(tasks)
+    if tasks > 1 and (not ranked or ranked[0].repeats_slurm(tasks)):
+        return _slurm_step(tasks)  # Slurm's own variables say more.
     if ranked:
         return ranked[0].resolver()
     if hardware.uses_tpu():
         return TPUClusterResolver()
     found = _sagemaker() or (present[0].resolver() if present else _kubernetes())
-    if found is None:
+    if found is None and not any(_count_in(launcher.count) == 1 for launcher in _LAUNCHERS):
+        # A common word for the count is meant after all, if its word for the rank is set too.
+        for launcher in _LAUNCHERS:
+            if _count_in(launcher.count) > 1 and is_set(launcher.ranks[0]):
+                return launcher.resolver()
         _require_alone()
     return found
 
 
-def _repeats_slurm(launcher: _Launcher, tasks: int) -> bool:
-    return launcher.count == "PMI_SIZE" and number(launcher.count) == tasks
+def _count_in(variable: str) -> int:
+    """0 if it holds no number."""
+    text = os.environ.get(variable, "").strip()
+    return int(text) if text.isdecimal() else 0
 
 
 def _slurm_step(tasks: int) -> ClusterResolver:
-    step = SlurmClusterResolver(port_base=slurm_port())
+    step = slurm_step()
     if chief := _given_chief():
-        return RankResolver("Slurm", chief, tasks, number("SLURM_PROCID"), step._gpu_share())
+        rank = number("JAX_PROCESS_ID" if is_set("JAX_PROCESS_ID") else "SLURM_PROCID")
+        return RankResolver("Slurm", chief, tasks, rank, step._gpu_share())
     return step
 
 
@@ -261,14 +288,13 @@ def _require_alone() -> None:
         f"Set JAX_NUM_PROCESSES to their number, {_ADDRESS} to the host of process 0 and a free "
         "port, and JAX_PROCESS_ID to this one's rank where the launcher gives none."
     )
-    counts = [launcher.count for launcher in _LAUNCHERS if is_set(launcher.count)]
-    if any(os.environ[name].strip() == "1" for name in counts) or is_set("SLURM_STEP_NUM_TASKS"):
-        return
-    for name in ("JAX_PROCESS_ID", _KUBERNETES_RANK, *_MPI_RANKS, _ADDRESS):
-        if is_set(name) and (os.environ[name].strip() != "0" or is_set(_ADDRESS)):
-            raise RuntimeError(
-                f"{name} is {os.environ[name]}, so this process is one of several, but it cannot "
-                f"find the others. {fix} {_ALONE}"
-            )
-    if rank := first_set(_KUBERNETES_RANK, *_MPI_RANKS):
+    ranks = ("JAX_PROCESS_ID", "SLURM_PROCID", _KUBERNETES_RANK, *_MPI_RANKS)
+    signs = [name for name in ranks if is_set(name) and os.environ[name].strip() != "0"]
+    is_only_task = is_set("SLURM_STEP_NUM_TASKS")
+    if name := first_set(*signs, *[_ADDRESS] * (not is_only_task)):
+        raise RuntimeError(
+            f"{name} is {os.environ[name]}, so this process is one of several, but it cannot "
+            f"find the others. {fix} {_ALONE}"
+        )
+    if not is_only_task and (rank := first_set(_KUBERNETES_RANK, *_MPI_RANKS)):
         _logger.warning("%s is 0, and this process trains alone. Are there others? %s", rank, fix)

@@ -20,11 +20,26 @@ def slurm_task_count() -> int:
     A batch script, an `salloc` shell and the shell of `srun --pty` have `SLURM_NTASKS`, but each
     is a single process.
     """
-    is_task = "SLURM_STEP_NUM_TASKS" in os.environ and not _is_pty_shell()
-    return _number("SLURM_STEP_NUM_TASKS") if is_task else 1
+    if _is_pty_shell():
+        return 1
+    if "SLURM_STEP_NUM_TASKS" in os.environ:
+        return _number("SLURM_STEP_NUM_TASKS")
+    # A container may be given only the variables that JAX reads.
+    is_task = all(map(environment.is_set, ("SLURM_STEP_NODELIST", "SLURM_NTASKS", "SLURM_PROCID")))
+    return _number("SLURM_NTASKS") if is_task else 1
 
 
-def slurm_port() -> int:
+def slurm_step() -> "SlurmClusterResolver":
+    """The step of several tasks that this process belongs to, at the job's own port."""
+    counts = None
+    if "SLURM_STEP_TASKS_PER_NODE" not in os.environ:
+        hosts = expand_node_list(_variable("SLURM_STEP_NODELIST"))
+        each, extra = divmod(slurm_task_count(), len(hosts))
+        counts = {host: each + (index < extra) for index, host in enumerate(hosts)}
+    return SlurmClusterResolver(port_base=_port(), tasks_per_node=counts)
+
+
+def _port() -> int:
     """A port that follows from the job and the step, since other jobs may share the node."""
     job, step = (
         _number(name) if environment.is_set(name) else 0
