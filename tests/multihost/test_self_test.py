@@ -1,5 +1,7 @@
 """`replicax doctor --full` on two hosts whose devices alternate in the mesh."""
 
+import re
+
 import jax
 import pytest
 
@@ -33,3 +35,17 @@ def test_every_host_learns_what_failed_on_which(two_hosts):
         assert not passed
         assert lines["disk"].startswith("FAILED on host 1 (")
         assert "ZeroDivisionError" in lines["disk"]
+
+
+def test_a_host_that_fails_ahead_of_a_collective_shows_its_own_error(start_tasks):
+    script = """
+    from replicax.cli import self_test
+    from replicax.multihost import watchdog
+    watchdog._DEADLOCK_SECONDS = 0
+    strategy = rx.MultiWorkerMirroredStrategy()
+    self_test._checks = lambda *_: [("step", lambda: strategy.run(abs, args=(1 / (1 - index),)))]
+    self_test.run_checks(strategy, None, print)
+    """
+    status, output = start_tasks(script, {"worker": 2}).result(1)
+    assert status != 0
+    assert re.search(r"step FAILED on host 1 .*ZeroDivisionError", output), output

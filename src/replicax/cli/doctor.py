@@ -46,6 +46,7 @@ def run(args: argparse.Namespace) -> int:
     if cls.__name__ == "ParameterServerStrategy":
         # Its workers never reduce together, and only the coordinator may make the strategy.
         cls, options = rx.MirroredStrategy, {}
+        _show("note", "only this machine's devices are checked, and no other task is contacted")
     strategy = cls(**options)
     _show("devices", _describe_devices())
     if jax.default_backend() == "cpu" and (unused := _unused_accelerators()):

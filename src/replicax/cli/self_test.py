@@ -39,8 +39,15 @@ def run_checks(
                 finding, error = check(), None
         except Exception as raised:
             finding, error = "", f"{type(raised).__name__}: {raised}".strip()[:1000]
+        try:
+            reports = hosts.share("self-test", error and [error, platform.node()])
+        except RuntimeError:
+            # The others still wait inside the check, which ends the job. Only this host knows why.
+            if error:
+                show(label, f"FAILED on host {hosts.index} ({platform.node()}): {error}")
+            raise
         by_error: dict[str, list[str]] = {}
-        for host, theirs in enumerate(hosts.share("self-test", error and [error, platform.node()])):
+        for host, theirs in enumerate(reports):
             if theirs:
                 by_error.setdefault(theirs[0], []).append(f"host {host} ({theirs[1]})")
         for text, where in by_error.items():
