@@ -75,6 +75,17 @@ def test_hosts_with_different_device_counts_start_from_the_chiefs_bits(start_tas
         assert (status, output.splitlines()[-1]) == (0, "3 True"), output
 
 
+@pytest.mark.slow
+def test_hosts_pass_by_the_sites_http_proxy(start_tasks):
+    with socket.create_server(("127.0.0.1", 0)) as proxy:  # It forwards nothing.
+        script = f"""
+        os.environ.update(http_proxy="http://127.0.0.1:{proxy.getsockname()[1]}", no_proxy="")
+        print(rx.MultiWorkerMirroredStrategy(), "no_grpc_proxy" in os.environ)
+        """
+        for status, output in start_tasks(script, {"worker": 2}).results():
+            assert (status, "(2 replicas on CPU) False" in output) == (0, True), output
+
+
 def two_free_ports():
     """The first of two in a row."""
     while True:

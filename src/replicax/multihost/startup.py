@@ -7,12 +7,14 @@ import signal
 import socket
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 
 from replicax.cluster import hardware
 from replicax.cluster.address import Address, listen
+from replicax.cluster.environment import first_set, is_set
 from replicax.cluster.launchers import RankResolver, detect_launcher
 from replicax.cluster.resolvers import ClusterResolver
 from replicax.cluster.roles import HostList, training_hosts
@@ -26,6 +28,7 @@ from replicax.multihost.side_channel import open_side_channel
 from replicax.multihost.timeouts import Timeouts, whole_seconds
 
 _PORT_KEY = "replicax/rendezvous_port"
+_NO_PROXY = "no_grpc_proxy"
 
 
 @dataclasses.dataclass
@@ -161,17 +164,31 @@ def _join(members: HostList, timeouts: Timeouts) -> ClusterHosts:
         hosts, own_ip = _meet(listener, members, timeouts)
     if members.index:
         _await_service(chief, timeouts.startup)
-    _initialize_jax(
-        timeouts,
-        coordinator_address=str(chief),
-        num_processes=len(members.names),
-        process_id=members.index,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=str(chief) if chief.is_loopback else None,
-    )
+    with _without_proxy(chief):
+        _initialize_jax(
+            timeouts,
+            coordinator_address=str(chief),
+            num_processes=len(members.names),
+            process_id=members.index,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=str(chief) if chief.is_loopback else None,
+        )
     if own_ip:
         jax_compat.bind_cpu_collectives(own_ip)
     return hosts
+
+
+@contextlib.contextmanager
+def _without_proxy(chief: Address) -> Iterator[None]:
+    """JAX would call the chief through `http_proxy` and hang, though all have just reached it."""
+    if not is_set(_NO_PROXY) and first_set("grpc_proxy", "https_proxy", "http_proxy"):
+        os.environ[_NO_PROXY] = chief.host
+        try:
+            yield
+        finally:
+            del os.environ[_NO_PROXY]
+    else:
+        yield
 
 
 def _adopt(members: HostList | None, timeouts: Timeouts) -> Job | None:
