@@ -263,6 +263,19 @@ def test_no_cached_function_keeps_a_dropped_variable_on_its_server(strategy, coo
     wait_until(lambda: sum(elements_by_server(strategy)) == 0, 20)
 
 
+@pytest.mark.parametrize("fetches", [False, True])
+def test_a_reported_error_keeps_no_variable_on_its_server(strategy, coordinator, fetches):
+    def trial():
+        table = variable(strategy, jnp.ones(1000))
+        result = coordinator.schedule(lambda: len(table.value) / 0)
+        result.fetch() if fetches else coordinator.join()
+
+    with pytest.raises(ZeroDivisionError):
+        trial()
+    gc.collect()
+    wait_until(lambda: sum(elements_by_server(strategy)) == 0, 20)
+
+
 def test_scatters_on_the_servers_match_a_loop(strategy):
     for partitioner in (None, rx.FixedShardsPartitioner(3), lambda shape, dtype, axis=0: [1, 2]):
         v = variable(strategy, START, partitioner=partitioner)

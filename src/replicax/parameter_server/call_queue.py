@@ -125,6 +125,7 @@ class CallQueue:
         with self._changed:
             if value is self._unreported:
                 self._unreported = None
+                self._forget_cause()
         raise value
 
     def wait(self, outcome: CallOutcome) -> bytes | Exception:
@@ -182,7 +183,13 @@ class CallQueue:
             else:
                 for call in rest:
                     self._end(call, self._cancellation())
+            self._forget_cause()
             self._changed.notify_all()
+
+    def _forget_cause(self) -> None:
+        """Once raised, an error holds the script's frames, and so their Variables."""
+        if not self._unreported and not self._unfinished:
+            self._cause = None
 
     def _cancellation(self) -> Exception:
         error = CallCancelledError(
@@ -211,4 +218,8 @@ class CallQueue:
     def _raise_any_error(self) -> None:
         error, self._unreported = self._unreported or self._fatal, None
         if error:
-            raise error
+            self._forget_cause()
+            try:
+                raise error
+            finally:
+                del error  # This frame is in its traceback, and a cycle is freed only later.
