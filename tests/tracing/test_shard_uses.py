@@ -42,13 +42,22 @@ MISUSES = {
     "jitted and recomputed": jax.grad(jax.checkpoint(jax.jit(lambda s: 0.5 * squares(s)))),
     "clip": lambda s: optax.clip_by_global_norm(1.0).update(s, ())[0],
     "mean": lambda s: total(jnp.mean(s.array)),
-    "finite": lambda s: jnp.isfinite(s.array).all(),
+    "sum of norms": lambda s: total(optax.tree.norm(s)),
+    "share of a penalty": lambda s: total(rx.scale_regularization_loss(squares(s))),
+    "largest sum": lambda s: rx.get_replica_context().all_reduce("max", squares(s)),
+    "sum with a whole array's": lambda s: total(jnp.stack([squares(s), 1.0]).sum()),
+    "product of rows": lambda s: s.array[0] @ s.array[0].T,
+    "product on the split axis": lambda s: total(jnp.arange(2.0) @ s.array),
+    "first entry": lambda s: s.array.ravel()[0],
+    "sorted": each(lambda x: jnp.sort(x, 1)),
+    "gathered on another axis": lambda s: rx.get_replica_context().all_gather(s.array, 0),
     "unit length": each(lambda x: x / jnp.linalg.norm(x, axis=1, keepdims=True)),
     "first row": each(lambda x: x.at[:, 0].set(0)),
     "position": each(lambda x: x * jnp.arange(2.0)[None, :, None]),
     "noise": each(lambda x: jax.random.normal(jax.random.key(0), x.shape)),
     "reversed": each(lambda x: x[:, ::-1]),
-    "product": lambda s: s.array @ jnp.ones(4),
+    "own matrix": each(lambda x: x @ jnp.full((4, 4), replica_id())),
+    "own weight": lambda s: total(squares(s) * replica_id()),
     "loop over the shards": lambda s: lax.map(jnp.sin, s.array[0]),
     "summed again": lambda s: total(s.array),
     "own factor": each(lambda x: x * replica_id()),
@@ -77,11 +86,75 @@ def test_shards_from_an_earlier_step_and_factors_from_an_uneven_batch():
         strategy.run(lambda x: gradient(w) / len(x), tuple(strategy.distribute_dataset([ROWS])))
 
 
-@pytest.mark.parametrize(("shards", "rows"), [(2, 8), (4, 7)], ids=["copies", "padding"])
-def test_sums_of_shards_are_all_reduced_only_if_each_element_is_held_once(shards, rows):
+MATRIX = np.random.default_rng(2).normal(size=(4, 4)).astype("f4")
+# Each takes an array and `all_reduce`. Several would go wrong if the padding entered them.
+ON_ANY_SHARDS = {
+    "largest": lambda g, combine: combine("max", jnp.abs(g).max()),
+    "smallest of each column": lambda g, combine: combine("min", jnp.abs(g).min(1)),
+    "largest, left to replicax": lambda g, _: (-jnp.abs(g)).ravel().max(),
+    "finite": lambda g, combine: combine("min", jnp.isfinite(1 / g).all() & True),
+    "counted flags": lambda g, combine: combine("sum", (g > 2).any().astype(int)) > 0,
+}
+SUMS = {
+    "squares": lambda g, combine: combine("sum", (g * g).sum()),
+    "scaled": lambda g, combine: combine("sum", [0.5 * jnp.exp(g).sum() / 7, 0.0])[0],
+    "squared norm": lambda g, combine: combine("sum", jnp.linalg.norm(g) ** 2),
+    "inner product": lambda g, combine: combine("sum", jnp.vdot(1 / g, g)),
+    "Gram matrix": lambda g, combine: combine("sum", (1 + g[0]).T @ jnp.cos(g[1])),
+}
+MEANS = {"mean": lambda g, combine: combine("mean", jnp.mean(g**2))}
+GIVING_SHARDS = {
+    "product": lambda g: jnp.einsum("ab,lrb->lra", MATRIX, g @ MATRIX),
+    "scaled by the largest": lambda g: (g.ravel() / jnp.abs(g).max()).reshape(g.shape),
+    "order in a row": lambda g: jnp.argsort(g, 2) + jnp.argmax(g, 2, keepdims=True),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shards", "rows", "right", "wrong"),
+    [(4, 8, SUMS | MEANS, {}), (2, 8, MEANS, SUMS), (4, 5, SUMS, MEANS)],
+    ids=["even", "copies", "padding"],
+)
+def test_reductions_and_products_give_the_whole_arrays_answer(shards, rows, right, wrong):
     strategy, w = sharded(LAYERS[:, :rows], shards)
-    with pytest.raises(ValueError, match="treats a shard as a whole"):
-        strategy.run(lambda: total(squares(w.local)))
+    largest = variable(strategy, 0.0)
+
+    def answers(tree, combine):
+        (g,) = jax.tree.leaves(tree)
+        found = {name: f(g, combine) for name, f in (ON_ANY_SHARDS | right).items()}
+        return found | {name: each(f)(tree) for name, f in GIVING_SHARDS.items()}
+
+    def step(x):
+        grads = jax.grad(lambda s: jnp.sum(rx.unshard(s) ** 2) * x.sum() / 6)(w.local)
+        largest.assign(grads.array.max())
+        return answers(grads, rx.get_replica_context().all_reduce)
+
+    want = jax.jit(lambda g: answers(g, lambda _, x: x))(LAYERS[:, :rows])
+    for got in strategy.local_results(
+        strategy.run(step, tuple(strategy.distribute_dataset([np.ones(3)])))
+    ):
+        assert_close(got, want, atol=1e-5)
+    assert_close(largest.numpy(), LAYERS[:, :rows].max())
+    for f in wrong.values():
+        with pytest.raises(ValueError, match="treats a shard as a whole"):
+            strategy.run(lambda f=f: f(w.local.array, rx.get_replica_context().all_reduce))
+
+
+def test_shards_gathered_by_hand_and_the_gradient_of_a_matrix_that_multiplies_them():
+    strategy, w = sharded()
+    gathered = strategy.run(lambda: rx.get_replica_context().all_gather(w.local.array, 1))
+    assert_close(strategy.local_results(gathered)[1], LAYERS)
+    strategy, w = sharded(LAYERS[:, :5])
+    with strategy.scope():
+        matrix = rx.Variable(MATRIX, partitioner=rx.FixedShardsPartitioner(1))
+        optimizer = rx.Optimizer(optax.sgd(1.0), matrix)
+
+    def loss(m, layers):
+        return rx.scale_regularization_loss(jnp.sin(each(lambda x: (1 + x) @ m)(layers)).sum())
+
+    strategy.run(lambda: optimizer.apply_gradients(jax.grad(loss)(matrix.value, w.local)))
+    assert_close(matrix.numpy(), MATRIX - jax.grad(loss)(MATRIX, LAYERS[:, :5]), atol=1e-4)
 
 
 IDIOMS = {

@@ -11,7 +11,7 @@ from replicax.jaxprs.equations import ELEMENTWISE, shape_of
 _SAME_AXES = ELEMENTWISE | {
     *("bitcast_convert_type", "device_put", "name", "reshard", "sharding_constraint"),
     *("concatenate", "dynamic_slice", "dynamic_update_slice", "pad", "rev", "slice", "split"),
-    *("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"),
+    *("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "sort"),
 }
 _REDUCTIONS = {f"reduce_{op}" for op in ("and", "max", "min", "or", "prod", "sum", "xor")}
 
@@ -93,12 +93,31 @@ def _scatter(eqn: jex.JaxprEqn, position: int, axis: int) -> _Mapped:
     return None
 
 
+def _dot_general(eqn: jex.JaxprEqn, position: int, axis: int) -> _Mapped:
+    summed, batch = eqn.params["dimension_numbers"]
+    if axis in batch[position]:
+        result = list(batch[position]).index(axis)
+        return [each[result] for each in batch], result
+    free = [_others(len(shape_of(x)), {*summed[i], *batch[i]}) for i, x in enumerate(eqn.invars)]
+    if axis not in free[position]:
+        return None
+    before = len(batch[0]) + position * len(free[0])
+    return [None] * position + [axis], before + free[position].index(axis)
+
+
+def _top_k(eqn: jex.JaxprEqn, position: int, axis: int) -> _Mapped:
+    along = eqn.params.get("axis", len(shape_of(eqn.invars[0])) - 1)
+    return None if axis == along else ([axis], axis)
+
+
 _RULES: dict[str, Callable[[jex.JaxprEqn, int, int], _Mapped]] = {
-    **dict.fromkeys([*_REDUCTIONS, "squeeze", "unstack"], _dropping),
+    **dict.fromkeys([*_REDUCTIONS, "argmax", "argmin", "squeeze", "unstack"], _dropping),
     **dict.fromkeys(["scatter", "scatter-add"], _scatter),
     "broadcast_in_dim": lambda eqn, _, axis: ([axis], eqn.params["broadcast_dimensions"][axis]),
+    "dot_general": _dot_general,
     "gather": _gather,
     "reshape": _reshape,
     "stack": lambda eqn, _, axis: ([axis] * len(eqn.invars), axis + (axis >= eqn.params["axis"])),
+    "top_k": _top_k,
     "transpose": lambda eqn, _, axis: ([axis], eqn.params["permutation"].index(axis)),
 }

@@ -85,6 +85,12 @@ def elementwise_rule(eqn: jex.JaxprEqn, cut: ShardedDim) -> ShardingRule | None:
     return ShardingRule(operands, _applying(eqn), cut)
 
 
+def reduction_of(eqn: jex.JaxprEqn) -> ReduceOp | None:
+    """If `eqn` reduces some axes, the operation that combines its results on several shards."""
+    name, is_boolean = eqn.primitive.name, type_of(eqn.invars[0]).dtype == jnp.bool_
+    return _REDUCTIONS.get(name) or (_BOOLEAN_REDUCTIONS.get(name) if is_boolean else None)
+
+
 def _applying(eqn: jex.JaxprEqn) -> Callable[..., jax.Array]:
     return lambda *shards: bind(eqn, shards)[0]
 
@@ -92,7 +98,7 @@ def _applying(eqn: jex.JaxprEqn) -> Callable[..., jax.Array]:
 def _rule(eqn: jex.JaxprEqn, position: int, cut: ShardedDim) -> ShardingRule | None:
     name, params = eqn.primitive.name, eqn.params
     is_boolean = type_of(eqn.invars[position]).dtype == jnp.bool_
-    if op := _REDUCTIONS.get(name) or (_BOOLEAN_REDUCTIONS.get(name) if is_boolean else None):
+    if op := reduction_of(eqn):
         kept = cut._replace(dim=cut.dim - sum(axis < cut.dim for axis in params["axes"]))
         return ShardingRule([cut], _applying(eqn), op if cut.dim in params["axes"] else kept)
     if name == "reshard":  # It concerns explicit mesh axes, and a shard has none.
