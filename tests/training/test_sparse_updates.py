@@ -32,6 +32,7 @@ LAZY = {
     "adam": optax.adam(0.1),
     "momentum": optax.sgd(0.1, 0.9, nesterov=True),
     "clipped adamw": optax.chain(optax.clip_by_global_norm(0.5), optax.adamw(WARM_UP)),
+    "ascent": optax.chain(optax.scale(-1), optax.adam(0.1)),
     "narrow moments": optax.adam(0.1, mu_dtype=jnp.bfloat16),
     "injected": optax.inject_hyperparams(optax.adam)(WARM_UP),
     "if finite": optax.apply_if_finite(optax.adam(0.1), 2),
@@ -54,6 +55,9 @@ DENSE = {
     "novograd": optax.novograd(0.1),
     "sam": optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.05)),
     "apply every": optax.chain(optax.sgd(0.1), optax.apply_every(2)),
+    "average of updates": optax.chain(optax.sgd(0.1), optax.ema(0.9)),
+    "average of Adam's": optax.chain(optax.adam(WARM_UP), optax.ema(0.9, debias=False)),
+    "trace of updates": optax.chain(optax.sgd(WARM_UP), optax.trace(0.9, nesterov=True)),
     "every other step": stateful(every_other_step, lambda p: (jnp.zeros_like(p), jnp.int32(0))),
     "one step late": stateful(lambda g, late: (-0.1 * (g + late), g)),
     "average of weights": optax.GradientTransformation(

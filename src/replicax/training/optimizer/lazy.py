@@ -228,7 +228,8 @@ def _keeps_running_statistics(
     """Whether all the state that comes of the table's gradient is like Adam's moments.
 
     Such state has the table's shape. Each step mixes the gradient into it in the same way, whatever
-    the step's number, and this step's update uses the new value and never the old one.
+    the step's number, and this step's update uses the new value and never the old one. It is made
+    of gradients, and not of finished updates.
     """
     makers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
     from_gradient = _descendants(jaxpr, [gradient])
@@ -247,6 +248,8 @@ def _keeps_running_statistics(
         *wrappers, fresh = versions[slot.old]
         if fresh not in from_gradient or new_table not in _descendants(jaxpr, [fresh]):
             return False
+        if _holds_updates(jaxpr, gradient, fresh, new_table, with_rows):
+            return False
         stale = _descendants(jaxpr, [slot.old], unless={*wrappers, fresh})
         if stale & outputs:
             return False
@@ -256,6 +259,53 @@ def _keeps_running_statistics(
             if is_gated and any(x in stale for x in operands):
                 return False
     return True
+
+
+def _holds_updates(
+    jaxpr: jex.Jaxpr,
+    gradient: jex.Var,
+    state: jex.Var,
+    table: jex.Var,
+    with_rows: Collection[jex.Var],
+) -> bool:
+    """Whether the learning rate comes before the state, as in `chain(sgd, ema)`, and not after it.
+
+    The rate is a factor that all rows share, and Optax gives it a minus sign.
+    """
+    negative: set[jex.Var] = set()
+    factors: dict[jex.Var, bool] = {}  # By a scaled value: whether its factor is negative.
+    for eqn in jaxpr.eqns:
+        name, shared = eqn.primitive.name, [x for x in eqn.invars if not _is_in(x, with_rows)]
+        if name in ("div", "mul", "neg", *_COPIES, *_REARRANGEMENTS):
+            signs = sum(_is_in(x, negative) or _is_below_zero(x) for x in shared) + (name == "neg")
+            if len(shared) == len(eqn.invars):
+                negative.update(eqn.outvars if signs % 2 else ())
+            elif name == "neg" or (name == "mul" and shared):
+                factors[eqn.outvars[0]] = bool(signs % 2)
+
+    def between(start: jex.Var, end: jex.Var) -> list[bool]:
+        way = (_descendants(jaxpr, [start]) - {start}) & _ancestors(jaxpr, end)
+        return [factors[var] for var in way if var in factors]
+
+    before, after = between(gradient, state), between(state, table)
+    return not after or (any(before) and not any(after))
+
+
+def _is_in(atom: Any, found: Collection[jex.Var]) -> bool:
+    return isinstance(atom, jex.Var) and atom in found
+
+
+def _is_below_zero(atom: Any) -> bool:
+    return isinstance(atom, jex.Literal) and bool(np.all(np.real(atom.val) < 0))
+
+
+def _ancestors(jaxpr: jex.Jaxpr, result: jex.Var) -> set[jex.Var]:
+    """The result and all that it is computed from."""
+    found = {result}
+    for eqn in reversed(jaxpr.eqns):
+        if not found.isdisjoint(eqn.outvars):
+            found.update(_vars(eqn.invars))
+    return found
 
 
 def _descendants(
