@@ -77,10 +77,64 @@ def test_keeping_one_object_does_not_excuse_the_change_to_another():
         kept(), lost()
         return kept
 
+    def averages_one(kept, lost):
+        kept(), lost()
+        return rx.get_replica_context().all_reduce("mean", nnx.state(kept, Count))
+
+    def returns_gradients(model):
+        grads = nnx.grad(lambda model: model(jnp.arange(2)).sum())(model)
+        model.scale[...] -= grads["scale"][...]
+        return grads
+
     pair = (Counter(), Counter())
-    for step, args in (assigns_one, ()), (assigns_another_copy, ()), (returns_one, pair):
+    steps = {assigns_one: (), assigns_another_copy: (), returns_gradients: (Tied(),)}
+    for step, args in (steps | {returns_one: pair, averages_one: pair}).items():
         with pytest.raises(RuntimeError, match="would be lost"):
             strategy.run(step, args)
+
+
+def normalised(seed):
+    norm = nnx.BatchNorm(2, use_running_average=True, rngs=nnx.Rngs(0))
+    norm.mean[...] += seed
+    return nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(seed)), norm)
+
+
+@pytest.mark.slow
+def test_a_template_may_be_loaded_if_the_step_uses_it():
+    strategy, x = mirrored(2, variable_partitioner=rx.FixedShardsPartitioner(2)), np.eye(2)
+    trained = normalised(1)
+    params, rest = (variable(strategy, each) for each in nnx.state(trained, nnx.Param, ...))
+    held = variable(strategy, normalised(2))
+
+    def loaded(template, *states, call=nnx.Sequential.__call__):
+        nnx.update(template, *states)
+        return call(template, x)
+
+    def step(first, second, third, state):
+        doubled = jax.tree.map(lambda p: 2 * p, rx.unshard(params.local))
+        return [
+            loaded(first, params.value, rest.value),
+            loaded(second, state, call=nnx.jit(nnx.Sequential.__call__)),
+            loaded(held.value, params.value, rest.value),
+            loaded(third, doubled, rest.value),
+        ]
+
+    def mix(target):
+        return optax.incremental_update(params.value, nnx.state(target, nnx.Param), 0.5)
+
+    templates = [normalised(0) for _ in range(3)]
+    with jax.numpy_rank_promotion("allow"):
+        got = strategy.local_results(strategy.run(step, (*templates, nnx.state(trained))))[1]
+        doubled = jax.tree.map(lambda p: 2 * p, params.value)
+        assert_close(got, [trained(x)] * 3 + [loaded(normalised(1), doubled)], atol=1e-5)
+        for lost in (
+            lambda target, _: nnx.update(target, params.value),
+            lambda target, online: loaded(target, nnx.state(online)),
+            lambda target, _: loaded(target, mix(target)),
+            lambda target, _: loaded(target, jax.tree.map(jnp.exp, rest.value)),
+        ):
+            with pytest.raises(RuntimeError, match="would be lost"):
+                strategy.run(lost, tuple(templates[:2]))
 
 
 def test_a_change_that_is_returned_assigned_or_made_to_a_clone_is_allowed():

@@ -2,15 +2,17 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax import lax
 from jax.extend import core as jex
 
 from replicax import jaxprs
 from replicax.core import jax_compat
 from replicax.jaxprs.markers import Note, mark, note_of
+from replicax.tracing.outer_derivatives import Contents, Recorder, Replay, with_rule
 from replicax.variables.storage import VariableStorage
 
 
@@ -20,11 +22,14 @@ class _Box:
 
     storage: VariableStorage
     value: Any
+    number: int  # Of this array or buffer in the storage.
 
 
-def without_refs(jaxpr: jex.ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
+def without_refs(
+    jaxpr: jex.ClosedJaxpr, args: Sequence[Any], recorder: Recorder | None = None
+) -> list[Any]:
     """Replays `jaxpr`, so that the enclosing trace sees no ref of any Variable."""
-    return _Discharge().run(jaxpr, args)
+    return _Discharge(recorder).run(jaxpr, args)
 
 
 def _written_boxes(opened: jaxprs.Opened[Any]) -> list[_Box]:
@@ -43,13 +48,20 @@ def _written_boxes(opened: jaxprs.Opened[Any]) -> list[_Box]:
     return list(dict.fromkeys(written))
 
 
+def _only_reads(eqn: jex.JaxprEqn, operands: list[Any]) -> bool:
+    opened = jaxprs.open_equation(eqn, operands)
+    return opened is not None and not _written_boxes(opened)
+
+
 def _fill(boxes: Sequence[_Box], values: Sequence[Any]) -> None:
     for box, value in zip(boxes, values):
         box.value = value
 
 
 class _Discharge:
-    def __init__(self) -> None:
+    def __init__(self, recorder: Recorder | None) -> None:
+        self._recorder = recorder
+        self._rules: dict[jex.JaxprEqn, Replay] = {}
         self._versions: collections.Counter[VariableStorage] = collections.Counter()
         self._recomputing = False
         # For each read: the versions that forward passes saw, until a backward pass repeats it.
@@ -61,7 +73,7 @@ class _Discharge:
 
     def _rule(self, eqn: jex.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         if note_of(eqn) is Note.REF:
-            return [_Box(eqn.params["detail"], value) for value in operands]
+            return [_Box(eqn.params["detail"], value, i) for i, value in enumerate(operands)]
         if note_of(eqn) is Note.READ:
             self._check_read(eqn.params["detail"])
             return operands
@@ -76,6 +88,8 @@ class _Discharge:
         if name == "swap":
             return [self._swap(box, operands[1])]
         if (body := jaxprs.called_jaxpr(eqn)) is not None:
+            if self._recorder and jaxprs.is_custom_call(eqn) and _only_reads(eqn, operands):
+                return self._custom_call(eqn, body, operands, self._recorder)
             return self._inline(eqn, body, operands)
         if name == "shard_map" or (opened := jaxprs.open_equation(eqn, operands)) is None:
             raise RuntimeError(
@@ -124,6 +138,32 @@ class _Discharge:
         results = self.run(body, operands)
         self._recomputing = outer
         return jaxprs.guard_inlined(eqn, results)
+
+    def _custom_call(
+        self, eqn: jex.JaxprEqn, body: jax_compat.AnyJaxpr, operands: list[Any], recorder: Recorder
+    ) -> list[Any]:
+        """Rebuilds it to take the contents of the refs, and keeps its rule."""
+        boxes = {i: (x.storage, x.number) for i, x in enumerate(operands) if isinstance(x, _Box)}
+        values = [x.value if isinstance(x, _Box) else x for x in operands]
+
+        def run(*args: Any) -> list[Any]:
+            held = {i: _Box(storage, args[i], n) for i, (storage, n) in boxes.items()}
+            return self.run(body, [held.get(i, x) for i, x in enumerate(args)])
+
+        def contents_of(args: list[Any]) -> Contents:
+            contents: Contents = {}
+            for i in sorted(boxes, key=lambda i: boxes[i][1]):
+                contents.setdefault(boxes[i][0], []).append(args[i])
+            return contents
+
+        def record_once(rule: Callable[..., Any], args: list[Any]) -> Replay:
+            # JAX remembers a rule's first trace, with the refs that it had then.
+            if eqn not in self._rules:
+                self._rules[eqn] = recorder(rule, args)
+            return self._rules[eqn]
+
+        pure = eqn.replace(params=eqn.params | {"call_jaxpr": jax.make_jaxpr(run)(*values)})
+        return with_rule(pure, values, contents_of, record_once)
 
     def _control_flow(self, opened: jaxprs.Opened[Any]) -> list[Any]:
         """Rebuilds it so that it also carries the contents of the refs that it writes."""

@@ -16,8 +16,9 @@ from replicax.core.references import holds_tracer
 from replicax.core.values import Mirrored, PerReplica
 from replicax.jaxprs.markers import Note, note_of
 from replicax.tracing.discharge import without_refs
+from replicax.tracing.outer_derivatives import Contents, Replay
 from replicax.tracing.vectorizing import Vectorizer
-from replicax.variables.nnx_changes import require_unchanged
+from replicax.variables.lost_changes import require_nothing_lost
 from replicax.variables.owner import VariableOwner
 from replicax.variables.storage import VariableStorage
 from replicax.variables.trace_state import NeedsRefs, TraceState, storage_input_p
@@ -142,6 +143,16 @@ class Trace:
         return not any(isinstance(const, jax.core.Tracer) for const in self.jaxpr.consts)
 
 
+def _replay_rule(
+    rule: Trace, is_step: bool, contents: Contents, operands: list[Any]
+) -> list[Any] | None:
+    if rule.written or not rule.is_reusable or not contents.keys() >= set(rule.storages):
+        return None
+    if not is_step:  # The refs of an `rx.function` hold buffers.
+        contents = {storage: list(storage.to_arrays(x)) for storage, x in contents.items()}
+    return rule.replay(contents, operands)[0]
+
+
 def record(
     call: Callable[[Sequence[Any]], Any],
     avals: Sequence[Any],
@@ -161,9 +172,13 @@ def record(
             results, outputs = Results.of(result, keeps_weak_types)
             outputs += [x for storage in trace_state.written for x in trace_state.read(storage)]
             trace_state.nnx_changes.keep(result)
-            suspects = trace_state.nnx_changes.suspects()
-            found.append((trace_state, results, [suspect.message for suspect in suspects]))
-            return outputs + [x for suspect in suspects for x in (suspect.old, suspect.new)]
+            count = len(outputs)
+            found.append((trace_state, results, count, trace_state.nnx_changes.suspects(outputs)))
+            return outputs
+
+    def record_rule(fn: Callable[..., Any], operands: list[Any]) -> Replay:
+        trace, state = record(fn, list(map(jax.typeof, operands)), new_trace_state, **context)
+        return functools.partial(_replay_rule, trace, state.is_step)
 
     jaxpr = None
     while jaxpr is None:
@@ -181,14 +196,14 @@ def record(
                     "and write it after, choosing the value with `jnp.where`."
                 ) from error
             only_in_refs = set()
-    ((trace_state, results, suspicions),) = found
-    if suspicions:
-        require_unchanged(jaxpr, suspicions)
-        whole, end = jaxpr, -2 * len(suspicions)
-        jaxpr = jax.make_jaxpr(lambda *inputs: jaxprs.evaluate(whole, inputs)[:end])(*avals)
+    ((trace_state, results, count, (changed_copies, loadable)),) = found
+    if changed_copies:
+        require_nothing_lost(jaxpr, changed_copies, loadable)
+        whole = jaxpr
+        jaxpr = jax.make_jaxpr(lambda *inputs: jaxprs.evaluate(whole, inputs)[:count])(*avals)
     if trace_state.has_refs:
         with_refs = jaxpr
-        jaxpr = jax.make_jaxpr(lambda *inputs: without_refs(with_refs, inputs))(*avals)
+        jaxpr = jax.make_jaxpr(lambda *inputs: without_refs(with_refs, inputs, record_rule))(*avals)
     return Trace(
         jaxpr, results, tuple(trace_state.storages), tuple(trace_state.written)
     ), trace_state

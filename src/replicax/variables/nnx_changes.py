@@ -1,35 +1,21 @@
 """Finds changes to NNX objects that a compiled function would lose.
 
 A step works on copies: of the NNX objects among its arguments, and of those that `Variable.value`
-gives. A change to a copy counts only if the step returns it or assigns it to a Variable.
+gives. A change to a copy counts only if the step returns it or assigns it to a Variable. What the
+Python objects leave in doubt, `lost_changes.py` settles from the trace.
 """
 
 import dataclasses
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core as jex
 
-from replicax import jaxprs
 from replicax.core import jax_compat, nnx_graph
 from replicax.core.nnx_graph import GraphPath, NnxGraph
+from replicax.variables.lost_changes import ChangedCopy, Suspect
 from replicax.variables.storage import VariableStorage
-
-# NNX's transformations hand every array back, whether it was changed or not, through these.
-_KEEP_VALUES = frozenset(
-    """copy optimization_barrier pvary replicax_marker reshard sharding_constraint stop_gradient
-    transpose""".split()  # noqa: SIM905
-)
-
-
-class Suspect(NamedTuple):
-    """An array of an NNX object that is no longer the one handed out, though it may be equal."""
-
-    old: jax.Array
-    new: jax.Array
-    message: str
 
 
 @dataclasses.dataclass
@@ -37,6 +23,12 @@ class _Copy:
     objects: list[Any]
     source: VariableStorage | None  # None for the step's arguments.
     known: dict[GraphPath, Any]  # The values that are safe elsewhere.
+    # For a changed value, the new arrays of its kind that the step has returned or assigned.
+    heirs: dict[GraphPath, list[jax.Array]] = dataclasses.field(default_factory=dict)
+
+    def first_values(self, *, in_modules: bool) -> list[Any]:
+        """The known values of its modules, or else of the NNX Variables that came with none."""
+        return [value for path, value in self.known.items() if (len(path) > 1) == in_modules]
 
     def changes(self) -> Iterator[tuple[GraphPath, Any, Any]]:
         """The path, the NNX Variable and the value of all that is no longer as known."""
@@ -77,60 +69,59 @@ class NnxChanges:
         # What no copy holds may be a changed value that was averaged over replicas on its way out.
         held = {i for copy in self._copies for i in _identities(NnxGraph(copy.objects).values)}
         derived = [node for node in nodes if not held.issuperset(_identities(node))]
-        kinds = {_kind(node) for node in derived if isinstance(node, box)}
+        kinds: dict[Hashable, list[Any]] = {}
+        for node in (node for node in derived if isinstance(node, box)):
+            kinds.setdefault(_kind(node), []).extend(self._in_root(node))
         assigned = {id(node) for node in nodes} if target else set()
         for copy, path, holder, value in changes:
-            if isinstance(holder, box):
-                is_same = _identities(value) in boxes or _kind(holder) in kinds
-            else:
-                is_same = _has(nodes, value)
+            is_same = _identities(value) in boxes if isinstance(holder, box) else _has(nodes, value)
+            heirs = kinds.get(_kind(holder), []) if isinstance(holder, box) else []
+            # Inside a loop or a call, nothing shows at the top of the trace what came from what.
+            is_same |= bool(heirs) and any(x is None for x in heirs + self._in_root(value))
             if is_same or id(value) in assigned or (target and copy.source is target and derived):
                 copy.known[path] = value
+            else:
+                copy.heirs.setdefault(path, []).extend(heirs)
 
-    def suspects(self) -> list[Suspect]:
-        """Call it at the end of the trace. It raises for what is plainly lost."""
-        found = []
+    def _in_root(self, value: Any) -> list[Any]:
+        return [jax_compat.value_in(self._root, x) for x in jax.tree.leaves(value)]
+
+    def suspects(self, outputs: list[Any]) -> tuple[list[ChangedCopy], list[int]]:
+        """Call it at the end of the trace. It raises for what is plainly lost.
+
+        It adds the arrays in doubt to `outputs`, and returns what `require_nothing_lost` takes.
+        """
+        places: dict[int, int] = {}
+
+        def add(values: Iterable[Any]) -> list[int]:
+            found = [x for x in values if x is not None]
+            for x in found:
+                if places.setdefault(id(x), len(outputs)) == len(outputs):
+                    outputs.append(x)
+            return [places[id(x)] for x in found]
+
+        changed = []
         for copy in self._copies:
-            for path, _, value in _without_reseeding(list(copy.changes())):
+            suspects = []
+            for path, holder, value in _without_reseeding(list(copy.changes())):
                 message = _message(copy, path)
-                old, new = (
-                    [jax_compat.value_in(self._root, x) for x in jax.tree.leaves(each)]
-                    for each in (copy.known[path], value)
-                )
+                old, new = self._in_root(copy.known[path]), self._in_root(value)
                 if len(old) != len(new) or any(x is None for x in old + new):
                     raise RuntimeError(message)
-                found += [Suspect(a, b, message) for a, b in zip(old, new) if a is not b]
+                heirs = add(copy.heirs.get(path, ()))
+                is_weight = isinstance(holder, nnx_graph.loaded_nnx().Param)
+                pairs = (add(pair) for pair in zip(old, new) if pair[0] is not pair[1])
+                suspects += [Suspect(a, b, heirs, is_weight, message) for a, b in pairs]
+            if suspects:
+                own = self._in_root(copy.first_values(in_modules=True))
+                changed.append(ChangedCopy(suspects, add(own)))
+        # A Variable's modules are safe in it, so a template may be loaded from those too.
+        loadable = [
+            list(copy.known.values()) if copy.source else copy.first_values(in_modules=False)
+            for copy in self._copies
+        ]
         self._copies.clear()
-        return found
-
-
-def require_unchanged(jaxpr: jex.ClosedJaxpr, messages: Sequence[str]) -> None:
-    """The jaxpr's last outputs are the old and the new array of each suspect."""
-    inputs = [frozenset([i]) for i in range(len(jaxpr.in_avals))]
-    origins = _CopySources().run(jaxpr, inputs, frozenset())[-2 * len(messages) :]
-    for old, new, message in zip(origins[::2], origins[1::2], messages):
-        if old != new:
-            raise RuntimeError(message)
-
-
-class _CopySources(jaxprs.Dataflow[frozenset[Hashable]]):
-    """For each value, the inputs and the results of operations of which it may be a copy."""
-
-    def join(self, facts: Sequence[frozenset[Hashable]]) -> frozenset[Hashable]:
-        return frozenset().union(*facts)
-
-    def deciding(self, fact: frozenset[Hashable]) -> frozenset[Hashable]:
-        return frozenset()
-
-    def constant(self, value: Any) -> frozenset[Hashable]:
-        return frozenset(["a constant"])
-
-    def transfer(
-        self, eqn: jex.JaxprEqn, operands: list[frozenset[Hashable]], control: frozenset[Hashable]
-    ) -> Sequence[frozenset[Hashable]]:
-        if eqn.primitive.name in _KEEP_VALUES:
-            return operands
-        return [frozenset([var]) for var in eqn.outvars]
+        return changed, add(self._in_root(loadable)) if changed else []
 
 
 def _is_opaque(node: object) -> bool:
