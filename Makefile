@@ -38,7 +38,7 @@ smoke:
 # version of Python, and take .wheels/ along. gpu-check needs it only if a package is missing.
 gpu-wheels:
 	$(PYTHON) -m pip download --quiet --only-binary :all: --dest .wheels -c constraints.txt \
-		optax orbax-checkpoint "etils[epath]" cloudpickle distributed pytest
+		optax orbax-checkpoint "etils[epath]" safetensors cloudpickle distributed pytest
 	rm -f .wheels/jax-* .wheels/jaxlib-* .wheels/numpy-* .wheels/scipy-* .wheels/ml_dtypes-*
 
 gpu-check:

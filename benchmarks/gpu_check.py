@@ -6,12 +6,15 @@ Each part is a process of its own with a time limit, so one that hangs costs onl
 """
 
 import argparse
-import importlib.util
+import contextlib
+import importlib.metadata
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
+import tomllib
 
 from benchmarks import report
 from benchmarks.network import Loopback
@@ -19,7 +22,7 @@ from benchmarks.processes import ROOT, Hardware
 from benchmarks.steps import measure_steps
 from benchmarks.workloads import WORKLOADS
 
-NEEDED = ["jax", "optax", "orbax", "cloudpickle", "pytest"]
+FETCH = "`make gpu-wheels` fetches the packages ahead."
 PYTEST = "pytest -q -rs --noconftest -c /dev/null -p no:cacheprovider -W ignore tests/accelerator"
 # In seconds. With three workloads they add up to 8.5 minutes.
 SELF_TEST_LIMIT, TESTS_LIMIT, WORKLOAD_LIMIT = 90, 120, 100
@@ -34,6 +37,24 @@ def parse():
     add("--torch-python", default=sys.executable, help="a Python that has PyTorch")
     add("--measure", choices=WORKLOADS, help=argparse.SUPPRESS)
     return parser.parse_args()
+
+
+def check_packages():
+    """Nothing here was installed by this project, so the machine's versions may be any."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    wanted = {re.match(r"[\w-]+", text)[0]: text for text in [*project["dependencies"], "pytest"]}
+    found = {}
+    for name in wanted:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    if missing := [name for name in wanted if name not in found]:
+        sys.exit(f"{', '.join(missing)} must be installed. {FETCH}")
+    from packaging.requirements import Requirement  # It comes with pytest.
+
+    print("With", ", ".join(f"{name} {version}" for name, version in found.items()))
+    for name, text in wanted.items():
+        if not Requirement(text).specifier.contains(found[name], prereleases=True):
+            print(f"Warning: replicax needs {text}, so a part may fail for that alone. {FETCH}")
 
 
 def measure(options, hardware):
@@ -69,8 +90,8 @@ def run_part(name, limit, *arguments):
 
 def main():
     options = parse()
-    if missing := [name for name in NEEDED if not importlib.util.find_spec(name)]:
-        sys.exit(f"{', '.join(missing)} must be installed. `make gpu-wheels` fetches them ahead.")
+    if not options.measure:
+        check_packages()
     # Several processes use the one GPU, and the benchmark compares steps on one device.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     hardware = Hardware.found(cpu_replicas=1)
