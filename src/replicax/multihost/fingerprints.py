@@ -6,12 +6,13 @@ import functools
 import re
 import threading
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
 
 from replicax.core import arrays
+from replicax.core.devices import Device
 from replicax.core.mesh import in_new_buffers, own_copy
 
 _SHOWN_ELEMENTS = 4
@@ -74,7 +75,8 @@ def _has_copies(array: jax.Array) -> bool:
 def _count_parts(sharding: jax.sharding.Sharding, shape: tuple[int, ...]) -> tuple[int, int]:
     """The hosts that hold an array, and how many different sets of shards those have."""
     held = collections.defaultdict(set)
-    for device, index in sharding.devices_indices_map(shape).items():
+    indices: Mapping[Device, object] = sharding.devices_indices_map(shape)
+    for device, index in indices.items():
         held[device.process_index].add(str(index))
     return len(held), len(set(map(frozenset, held.values())))
 
