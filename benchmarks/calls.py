@@ -1,8 +1,6 @@
-"""What a call costs beside plain JAX. `python -m benchmarks.calls NAME PLATFORM REPLICAS`"""
+"""What a call costs beside plain JAX."""
 
 import itertools
-import json
-import sys
 import warnings
 
 import jax
@@ -11,19 +9,18 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 
 import replicax as rx
-from benchmarks.contenders import Job
 from benchmarks.contenders.with_jax import paced
 from benchmarks.contenders.with_replicax import strategy_for, training_step
-from benchmarks.timing import in_turns, timer_of
+from benchmarks.timing import MANY_ROUNDS, compare, timer_of
 from benchmarks.workloads import WORKLOADS
 
 STEPS_IN_ONE_CALL = 100
 
 
-def _compared(ours, theirs):
-    fns = {"replicax": ours, "baseline": paced(theirs)}
-    timers = {name: timer_of(fn, jax.block_until_ready) for name, fn in fns.items()}
-    return in_turns(timers, rounds=41, round_seconds=0.02)
+def _compared(settings, ours, theirs, bound=None):
+    warnings.filterwarnings("ignore", ".*new function object")  # Each case has a step of its own.
+    timers = (timer_of(fn, jax.block_until_ready) for fn in (ours, paced(theirs)))
+    return compare(*timers, bound, rounds=settings.rounds(MANY_ROUNDS), round_seconds=0.02)
 
 
 def _plain(strategy, fn, in_specs, out_specs, **options):
@@ -33,7 +30,7 @@ def _plain(strategy, fn, in_specs, out_specs, **options):
     return jax.jit(mapped, **options)
 
 
-def _empty_call(strategy, leaves, variable_count, writes):
+def _empty_call(settings, strategy, leaves, variable_count, writes):
     """A step that adds 1 to each leaf, or only reads them, and then a sum of its one result."""
     axis = strategy.axis_name
     values = [np.zeros(4, np.float32)] * leaves
@@ -62,23 +59,27 @@ def _empty_call(strategy, leaves, variable_count, writes):
         state = new or state
         return reduce(result)
 
-    return _compared(lambda: strategy.reduce("sum", strategy.run(step), axis=None), plain)
+    return _compared(
+        settings, lambda: strategy.reduce("sum", strategy.run(step), axis=None), plain, 1.2
+    )
 
 
-def empty_run(strategy):
+def empty_run(settings):
+    strategy = strategy_for(settings.job)
     cases = {
         "1 leaf": (1, 1),
         "1,000 leaves in one Variable": (1000, 1),
         "1,000 Variables": (1000, 1000),
     }
     return {
-        f"{name}, {'written' if writes else 'read'}": _empty_call(strategy, *case, writes)
+        f"{name}, {'written' if writes else 'read'}": _empty_call(settings, strategy, *case, writes)
         for name, case in cases.items()
         for writes in (True, False)
     }
 
 
-def all_reduce(strategy):
+def all_reduce(settings):
+    strategy = strategy_for(settings.job)
     axis, count = strategy.axis_name, strategy.num_replicas_in_sync
 
     def step(x):
@@ -87,14 +88,15 @@ def all_reduce(strategy):
     def compared(size):
         x = rx.PerReplica.from_array(np.ones((count, size // 4), np.float32), strategy)
         plain = _plain(strategy, lambda x: jax.lax.psum(x, axis), P(axis), P(axis))
-        return _compared(lambda: strategy.run(step, (x,)), lambda: plain(x.array))
+        return _compared(settings, lambda: strategy.run(step, (x,)), lambda: plain(x.array))
 
-    return {str(size): compared(size) for size in (1 << 10, 1 << 15, 1 << 20, 1 << 23, 1 << 26)}
+    sizes = {"1 KiB": 1 << 10, "1 MiB": 1 << 20, "8 MiB": 1 << 23, "64 MiB": 1 << 26}
+    return {name: compared(size) for name, size in sizes.items()}
 
 
-def run_steps(strategy):
+def run_steps(settings):
     """Both read the same distributed dataset. The times are for `STEPS_IN_ONE_CALL` steps."""
-    workload = WORKLOADS["tiny"]
+    strategy, workload = strategy_for(settings.job), WORKLOADS["tiny"]
     step = training_step(strategy, workload)
     first, second = (
         iter(strategy.distribute_dataset(itertools.repeat(workload.batch()))) for _ in range(2)
@@ -103,11 +105,8 @@ def run_steps(strategy):
     def loop():
         return [strategy.run(step, (next(second),)) for _ in range(STEPS_IN_ONE_CALL)][-1]
 
-    return {"tiny": _compared(lambda: strategy.run_steps(step, first, STEPS_IN_ONE_CALL), loop)}
-
-
-if __name__ == "__main__":
-    name, platform, replicas = sys.argv[1:]
-    warnings.filterwarnings("ignore", ".*new function object")  # Each case has a step of its own.
-    measure = {fn.__name__: fn for fn in (empty_run, all_reduce, run_steps)}[name]
-    print(json.dumps(measure(strategy_for(Job(platform, int(replicas), [""])))))
+    return {
+        "tiny": _compared(
+            settings, lambda: strategy.run_steps(step, first, STEPS_IN_ONE_CALL), loop
+        )
+    }

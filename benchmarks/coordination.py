@@ -1,6 +1,6 @@
 """The side channel beside JAX's coordination service, in real processes on 127.0.0.1.
 
-python -m benchmarks.coordination [rounds] [broadcast] [failures]
+`python -m benchmarks.coordination` shows what plain JAX tells a host whose peer fails.
 """
 
 import functools
@@ -9,26 +9,28 @@ import subprocess
 import sys
 import time
 
-import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 import replicax as rx
-from benchmarks.hosts import report, samples_in_turns
+from benchmarks.timing import MANY_ROUNDS, compare, timer_of
 from replicax.cluster.address import free_addresses
 from replicax.core.jax_compat import distributed_job
 from replicax.multihost import startup, transfers
 
 
-def seconds_per_call(fn, calls):
-    start = time.perf_counter()
-    for _ in range(calls):
-        fn()
-    return (time.perf_counter() - start) / calls
+def beside_jax(settings):
+    on_hosts = functools.partial(_on_two_hosts, settings.rounds(MANY_ROUNDS))
+    return rx.launch(on_hosts, workers=2, devices_per_worker=2)[0]
 
 
-def time_rounds():
+def _on_two_hosts(rounds):
     rx.MultiWorkerMirroredStrategy()
+    return _sharing(rounds) | _broadcast(min(rounds, 15))
+
+
+def _sharing(rounds):
+    """Every host learns every host's small value."""
     hosts, store, numbers = startup.current_hosts(), distributed_job()[3], itertools.count()
 
     def with_store():
@@ -44,35 +46,22 @@ def time_rounds():
         store.wait_at_barrier(folder, 60_000)
         store.key_value_dir_get(folder)
 
-    calls = {"hub": lambda: hosts.share("x", [32]), "get": with_store, "barrier": with_barrier}
-    timers = {name: functools.partial(seconds_per_call, fn) for name, fn in calls.items()}
-    return samples_in_turns(timers, 20)
+    ours = timer_of(lambda: hosts.share("x", [32]))
+    theirs = {"a set and a get": with_store, "a set, a barrier and a listing": with_barrier}
+    return {
+        f"sharing a value, beside {name}": compare(ours, timer_of(fn), rounds=rounds, calls=20)
+        for name, fn in theirs.items()
+    }
 
 
-def rounds():
-    """Every host learns every host's small value."""
-    times = rx.launch(time_rounds, workers=2)[0]
-    report("JAX's set and get / the hub", times["get"], times["hub"])
-    report("JAX's set, barrier and listing / the hub", times["barrier"], times["hub"])
-
-
-def time_broadcasts():
-    rx.MultiWorkerMirroredStrategy()
-    lengths = itertools.count(1)
-
-    def timer(send):
-        return functools.partial(seconds_per_call, lambda: send(np.ones(next(lengths), np.float32)))
-
-    sends = {"ours": transfers.from_first_host, "jax": multihost_utils.broadcast_one_to_all}
-    keeps_sign = {name: bool(np.signbit(send(np.float32(-0.0)))) for name, send in sends.items()}
-    return samples_in_turns({name: timer(send) for name, send in sends.items()}, 3, 15), keeps_sign
-
-
-def broadcast():
+def _broadcast(rounds):
     """The chief's initial value of an array of a new shape, as when a model is made."""
-    times, keeps_sign = rx.launch(time_broadcasts, workers=2, devices_per_worker=2)[0]
-    report("broadcast_one_to_all / from_first_host", times["jax"], times["ours"])
-    print(f"-0.0 arrives as -0.0: {keeps_sign}")
+    lengths = itertools.count(1)
+    timers = (
+        timer_of(lambda send=send: send(np.ones(next(lengths), np.float32)))
+        for send in (transfers.from_first_host, multihost_utils.broadcast_one_to_all)
+    )
+    return {"a new shape, beside `broadcast_one_to_all`": compare(*timers, rounds=rounds, calls=3)}
 
 
 PLAIN_JAX = """
@@ -119,10 +108,5 @@ def failures():
             process.wait()
 
 
-BENCHMARKS = {"rounds": rounds, "broadcast": broadcast, "failures": failures}
-
 if __name__ == "__main__":
-    jax.config.update("jax_platforms", "cpu")
-    print(f"JAX {jax.__version__}")
-    for name in sys.argv[1:] or BENCHMARKS:
-        BENCHMARKS[name]()
+    failures()

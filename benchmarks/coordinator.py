@@ -1,9 +1,8 @@
-"""Calls per second beside TensorFlow's ClusterCoordinator, lookup cost, and memory.
+"""The cost of lookups, which `make bench` measures, and some figures with commands of their own.
 
-    python benchmarks/coordinator.py calls     # needs tensorflow
-    python benchmarks/coordinator.py lookup
-    python benchmarks/coordinator.py memory
-    python benchmarks/coordinator.py table
+    python -m benchmarks.coordinator calls     # beside TensorFlow, in this environment
+    python -m benchmarks.coordinator memory
+    python -m benchmarks.coordinator table
 
 Each cluster has 2 workers and 1 server (2 for `table`), as processes that talk over 127.0.0.1.
 """
@@ -13,11 +12,9 @@ import concurrent.futures
 import contextlib
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 
 import jax
 import jax.numpy as jnp
@@ -26,9 +23,9 @@ import optax
 import psutil
 
 import replicax as rx
+from benchmarks.timing import ROUNDS, compare, ratio, timer_of
 from replicax.cluster.address import free_addresses
 
-ROUNDS = 7
 LARGE = 1 << 20  # float32 elements in 4 MB.
 
 TENSORFLOW_SERVER = """
@@ -92,36 +89,27 @@ def tensorflow_cases():
             server.kill()
 
 
-def rate(coordinator, fn, calls):
-    start = time.perf_counter()
-    for _ in range(calls):
-        coordinator.schedule(fn)
-    coordinator.join()
-    return calls / (time.perf_counter() - start)
-
-
-def in_turns(contenders, calls):
-    """The calls per second of each `(coordinator, fn)`, in each round."""
-    for contender in contenders:
-        rate(*contender, calls // 4)
-    return list(zip(*([rate(*c, calls) for c in contenders] for _ in range(ROUNDS))))
-
-
-def summary(rates):
-    return f"{statistics.median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})"
+def call_timer(coordinator, fn):
+    return timer_of(lambda: coordinator.schedule(fn), lambda _: coordinator.join(), warm_up=50)
 
 
 def measure_calls(resolver):
     ours, our_cases = replicax_cases(resolver)
     with tensorflow_cases() as (theirs, their_cases):
-        print("| Call | replicax | TensorFlow | Ratio |\n|---|---|---|---|")
+        print_row("Calls per second", "replicax", "TensorFlow", "Ratio")
         for name, calls in [("empty", 300), ("scalar update", 200), ("4 MB update", 50)]:
-            a, b = in_turns([(ours, our_cases[name]), (theirs, their_cases[name])], calls)
-            ratio = statistics.median(a) / statistics.median(b)
-            print(f"| {name} | {summary(a)} | {summary(b)} | {ratio:.2f} |", flush=True)
+            timers = call_timer(ours, our_cases[name]), call_timer(theirs, their_cases[name])
+            found = compare(*timers, calls=calls)
+            rates = (f"{1 / found[side]['median']:,.0f}" for side in ("ours", "theirs"))
+            print_row(name, *rates, f"{ratio(found['theirs'], found['ours'])['median']:.2f}")
 
 
-def measure_lookup(resolver):
+def lookups(settings):
+    with rx.local_cluster(workers=2, ps=1) as resolver:
+        return _lookups(resolver, settings.rounds(ROUNDS))
+
+
+def _lookups(resolver, rounds):
     strategy = rx.ParameterServerStrategy(resolver, rx.FixedShardsPartitioner(2))
     coordinator = rx.ClusterCoordinator(strategy)
     generators = coordinator.create_per_worker_values(lambda index: np.random.default_rng(index))
@@ -138,16 +126,14 @@ def measure_lookup(resolver):
             optimizer.apply_gradients(rx.IndexedSlices(rx.embedding_lookup(table, ids), ids))
 
         def call(step):
-            return lambda: strategy.run(step, (generators.integers(rows, size=1000),))
+            return call_timer(
+                coordinator, lambda: strategy.run(step, (generators.integers(rows, size=1000),))
+            )
 
         return {"look up 1,000 rows": call(look_up), "and train them": call(train)}
 
     small, large = cases(10_000), cases(10_000_000)
-    print("| Calls per second | 10,000 rows | 10,000,000 rows | Ratio |\n|---|---|---|---|")
-    for name in small:
-        a, b = in_turns([(coordinator, small[name]), (coordinator, large[name])], 200)
-        ratio = statistics.median(b) / statistics.median(a)
-        print(f"| {name} | {summary(a)} | {summary(b)} | {ratio:.2f} |", flush=True)
+    return {name: compare(large[name], small[name], rounds=rounds, calls=200) for name in small}
 
 
 def processes(resolver):
@@ -166,10 +152,10 @@ def print_row(*cells):
 
 def measure_memory(resolver):
     coordinator, cases = replicax_cases(resolver)
-    watched = processes(resolver)
+    watched, call = processes(resolver), call_timer(coordinator, cases["scalar update"])
     print_row("MB after", *watched)
     for done in range(10_000, 50_001, 10_000):
-        rate(coordinator, cases["scalar update"], 10_000)
+        call(10_000)
         print_row(f"{done:,} calls", *(f"{size:.1f}" for size in megabytes(watched)))
 
 
@@ -206,7 +192,6 @@ def measure_table(resolver):
 if __name__ == "__main__":
     measures = {
         "calls": measure_calls,
-        "lookup": measure_lookup,
         "memory": measure_memory,
         "table": measure_table,
     }

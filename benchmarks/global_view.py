@@ -1,32 +1,23 @@
-"""`strategy.jit` beside hand-annotated `jit` and `nnx.jit`: `python -m benchmarks.global_view`."""
+"""`strategy.jit` beside hand-annotated `jit` and `nnx.jit`, in one process."""
 
-import argparse
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-import replicax as rx
-from benchmarks.contenders.jax_model import ADAM, example_losses
-from benchmarks.timing import ROUNDS, in_turns, ratio, timer_of
-from benchmarks.workloads import WORKLOADS
+from benchmarks.contenders.jax_model import ADAM, one_device_step
+from benchmarks.contenders.with_replicax import strategy_for
+from benchmarks.timing import MANY_ROUNDS, compare, timer_of
+from benchmarks.workloads import MODELS, WORKLOADS
 
 
 def functional_steps(strategy, workload):
     """The same step twice. By hand, its arguments and results carry their shardings."""
-
-    def step(state, batch):
-        params, optimizer_state = state
-        loss, grads = jax.value_and_grad(lambda p: example_losses(workload, p, batch).mean())(
-            params
-        )
-        updates, optimizer_state = ADAM.update(grads, optimizer_state, params)
-        return (optax.apply_updates(params, updates), optimizer_state), loss
+    step = one_device_step(workload)
 
     def running(compiled, batch):
         state = strategy.place((workload.weights(), ADAM.init(workload.weights())))
@@ -68,33 +59,18 @@ def nnx_steps(strategy, workload):
     )
 
 
-CASES = {
-    **{name: (functional_steps, name, "jit") for name in ("deep", "wide", "transformer")},
-    "nnx": (nnx_steps, "deep", "nnx.jit"),
-}
+def steps(settings):
+    strategy, names = strategy_for(settings.job), settings.workloads(MODELS)
 
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--rounds", type=int, default=ROUNDS)
-    options = parser.parse_args()
-    rx.set_cpu_device_count(2)
-    strategy = rx.MirroredStrategy()
-    print(
-        "| Case | Peer | strategy.jit, ms | Peer, ms | Ratio (quartiles) |\n|---|---|---|---|---|"
-    )
-    for case in options.cases:
-        steps, workload, peer = CASES[case]
-        runs = steps(strategy, WORKLOADS[workload])
+    def compared(make_runs, workload, bound):
+        runs = make_runs(strategy, WORKLOADS[workload])
         np.testing.assert_allclose(*([run() for _ in range(3)][-1] for run in runs), rtol=1e-3)
-        timers = {i: timer_of(run, jax.block_until_ready) for i, run in enumerate(runs)}
-        ours, theirs = in_turns(timers, options.rounds).values()
-        low, high = np.percentile(np.divide(ours["rounds"], theirs["rounds"]), [25, 75])
-        times = " | ".join(f"{1e3 * each['median']:.3g}" for each in (ours, theirs))
-        spread = f"{ratio(ours, theirs):.2f} ({low:.2f} to {high:.2f})"
-        print(f"| {case} | {peer} | {times} | {spread} |", flush=True)
+        timers = (timer_of(run, jax.block_until_ready) for run in runs)
+        return compare(*timers, bound, rounds=settings.rounds(MANY_ROUNDS), round_seconds=0.1)
 
-
-if __name__ == "__main__":
-    main()
+    figures = {
+        f"{name}, beside `jax.jit`": compared(functional_steps, name, 1.03) for name in names
+    }
+    if "deep" in names:
+        figures["deep, beside `nnx.jit`"] = compared(nnx_steps, "deep", 1.0)
+    return figures

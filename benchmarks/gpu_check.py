@@ -20,7 +20,7 @@ from benchmarks import report
 from benchmarks.network import Loopback
 from benchmarks.processes import ROOT, Hardware
 from benchmarks.steps import measure_steps
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import MODELS, WORKLOADS
 
 FETCH = "`make gpu-wheels` fetches the packages ahead."
 PYTEST = "pytest -q -rs --noconftest -c /dev/null -p no:cacheprovider -W ignore tests/accelerator"
@@ -32,7 +32,7 @@ def parse():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
     add = parser.add_argument
     add("--allow-cpu", action="store_true", help="go on without a GPU, to try this command out")
-    add("--workloads", nargs="+", choices=WORKLOADS, default=["deep", "wide", "transformer"])
+    add("--workloads", nargs="+", choices=WORKLOADS, default=MODELS)
     add("--rounds", type=int, default=7)
     add("--torch-python", default=sys.executable, help="a Python that has PyTorch")
     add("--measure", choices=WORKLOADS, help=argparse.SUPPRESS)
@@ -70,7 +70,7 @@ def measure(options, hardware):
         options.measure, names, one, Loopback(1), options.torch_python, options.rounds
     )
     machine = vars(one) | {"cores": os.cpu_count()}
-    print(report.tables({"machine": machine, "one_process": {options.measure: figures}}))
+    print(report.text({"machine": machine, "one_process": {options.measure: figures}}))
 
 
 def run_part(name, limit, *arguments):

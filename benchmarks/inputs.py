@@ -1,143 +1,114 @@
-"""Speed and memory of distributed datasets and `run_steps`, on 2 replicas.
+"""The speed of distributed datasets. `python -m benchmarks.inputs` measures their memory."""
 
-    python benchmarks/inputs.py [even] [compile] [overlap] [memory] [steps]
-
-Each figure is a ratio within one run. Contenders are timed in turns, and medians are reported.
-"""
-
+import contextlib
 import gc
 import itertools
-import statistics
 import sys
 import time
-import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import psutil
 
 import replicax as rx
-
-ROUNDS = 7
-
-
-def training(strategy, layers, width):
-    """A step of an MLP under Adam, and a function that waits for its writes."""
-    rng = np.random.default_rng(0)
-    shapes = [(width, width), (1, width)]
-    start = [[rng.normal(size=s).astype("f") / width**0.5 for s in shapes] for _ in range(layers)]
-    with strategy.scope():
-        params = rx.Variable(start)
-        optimizer = rx.Optimizer(optax.adam(1e-3), params)
-
-    def step(x):
-        def loss_of(layers):
-            y = x
-            for w, b in layers:
-                y = jnp.tanh(y @ w + b)
-            return rx.compute_average_loss(jnp.sum((y - x) ** 2, axis=1))
-
-        loss, gradients = jax.value_and_grad(loss_of)(params.value)
-        optimizer.apply_gradients(gradients)
-        return loss
-
-    return step
+from benchmarks.contenders.with_replicax import strategy_for, training_step
+from benchmarks.network import Loopback
+from benchmarks.processes import Team
+from benchmarks.timing import MANY_ROUNDS, ROUNDS, compare, timer_of
+from benchmarks.workloads import MLP, WORKLOADS
 
 
-def batch_of(rows, width):
-    return np.random.default_rng(1).normal(size=(rows, width)).astype("f")
+def epoch_timer(strategy, step, batches_for, read_loss=False):
+    """A timer of the steps in one epoch, on `batches_for(steps)`."""
+
+    def timer(steps):
+        start = time.perf_counter()
+        for batch in batches_for(steps):
+            loss = strategy.run(step, args=(batch,))
+            if read_loss:
+                loss.block_until_ready()
+        loss.block_until_ready()
+        return (time.perf_counter() - start) / steps
+
+    timer(3)
+    return timer
 
 
-def seconds(fn):
-    start = time.perf_counter()
-    fn()
-    return time.perf_counter() - start
-
-
-def in_turns(**contenders):
-    """Each contender's times, after a round to warm up."""
-    rounds = [[seconds(fn) for fn in contenders.values()] for _ in range(ROUNDS + 1)]
-    return dict(zip(contenders, zip(*rounds[1:])))
-
-
-def report(what, numerators, denominators, target):
-    ratios = [a / b for a, b in zip(numerators, denominators)]
-    print(
-        f"{what}: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}), "
-        f"target {target}; {1e3 * statistics.median(numerators):.1f} ms against "
-        f"{1e3 * statistics.median(denominators):.1f} ms"
-    )
-
-
-def epoch(strategy, step, batches, read_loss=False):
-    for batch in batches:
-        loss = strategy.run(step, args=(batch,))
-        if read_loss:
-            loss.block_until_ready()
-    loss.block_until_ready()
-
-
-def even(strategy):
-    """An epoch of even batches, against splitting each by hand with `jax.device_put`."""
-    step, source = training(strategy, 48, 64), [batch_of(64, 64)] * 100
+def _even_batches(strategy, rounds):
+    step, batch = training_step(strategy, WORKLOADS["deep"]), WORKLOADS["deep"].batch()
     sharding = jax.NamedSharding(strategy.mesh, jax.P(strategy.axis_name))
 
     def by_hand(x):
-        return rx.PerReplica.from_array(jax.device_put(x.reshape(2, -1, 64), sharding), strategy)
+        rows = x.reshape(strategy.num_replicas_in_sync, -1, x.shape[1])
+        return rx.PerReplica.from_array(jax.device_put(rows, sharding), strategy)
 
-    dataset = strategy.distribute_dataset(source)
-    times = in_turns(
-        ours=lambda: epoch(strategy, step, dataset),
-        by_hand=lambda: epoch(strategy, step, map(by_hand, source)),
+    return compare(
+        epoch_timer(strategy, step, lambda n: strategy.distribute_dataset([batch] * n)),
+        epoch_timer(strategy, step, lambda n: map(by_hand, [batch] * n)),
+        rounds=rounds,
+        calls=100,
     )
-    report("even batches / split by hand", times["ours"], times["by_hand"], "about 1")
 
 
-def compile_time(strategy):
-    """The first step on a short batch, against the first on an even one."""
-    warnings.filterwarnings("ignore", "`step` has been traced")  # Here that is the point.
-    for name, rows in (("uneven", 37), ("empty replica", 1)):
-        short_times, even_times = [], []
-        for _ in range(3):
-            jax.clear_caches()
-            for times, size in ((even_times, 64), (short_times, rows)):
-                step = training(strategy, 12, 64)
-                batches = list(strategy.distribute_dataset([batch_of(size, 64)]))
-                times.append(seconds(lambda s=step, b=batches: epoch(strategy, s, b)))
-        report(f"compiling, {name} / even", short_times, even_times, "at most 3")
+def _slow_source(strategy, rounds):
+    workload = MLP(layers=4, width=512, batch_size=128)
+    step, batch = training_step(strategy, workload), workload.batch()
+    placed = list(strategy.distribute_dataset([batch]))
+    on_placed = epoch_timer(strategy, step, lambda n: placed * n, read_loss=True)
+    step_seconds = on_placed(20)
 
+    def alone(steps):
+        nonlocal step_seconds  # It follows the machine's speed.
+        step_seconds = on_placed(steps)
+        return step_seconds
 
-def overlap(strategy):
-    """An epoch from a source that sleeps as long as a step takes, against the steps alone."""
-    step, x, count = training(strategy, 4, 512), batch_of(128, 512), 60
-    placed = list(strategy.distribute_dataset([x])) * count
-    step_time = [0.0]
+    def sleepy(steps):
+        for _ in range(steps):
+            time.sleep(step_seconds)
+            yield batch
 
-    def alone():
-        step_time[0] = seconds(lambda: epoch(strategy, step, placed, read_loss=True)) / count
-
-    def sleepy():
-        for _ in range(count):
-            time.sleep(step_time[0])
-            yield x
-
-    alone()
-    times = in_turns(
-        alone=alone,
-        fed=lambda: epoch(strategy, step, strategy.distribute_dataset(sleepy()), read_loss=True),
+    fed = epoch_timer(
+        strategy, step, lambda n: strategy.distribute_dataset(sleepy(n)), read_loss=True
     )
-    report("slow source / steps alone", times["fed"], times["alone"], "at most 1.15")
+    return compare(fed, alone, 1.15, rounds=rounds, calls=60)
 
 
-def memory(strategy):
+def epochs(settings):
+    strategy, rounds = strategy_for(settings.job), settings.rounds(ROUNDS)
+    return {
+        "deep, over `jax.device_put` by hand": _even_batches(strategy, rounds),
+        "a source as slow as the step, over the steps alone": _slow_source(strategy, rounds),
+    }
+
+
+def against_earlier(settings):
+    """Reading batches with no step, here and in an earlier checkout."""
+    trainer, figures = "with_replicax.batches_alone", {}
+    with contextlib.ExitStack() as stack:
+        teams = [
+            stack.enter_context(Team(sys.executable, settings, Loopback(1), environment))
+            for environment in ({}, {"PYTHONPATH": f"{settings.earlier}/src"})
+        ]
+        for name in settings.workloads(["deep", "wide"]):
+            ours, theirs = (team.train(trainer, name, 50) for team in teams)
+            if ours["loss"] != theirs["loss"] or ours["version"] == theirs["version"]:
+                raise RuntimeError(f"Two checkouts must give the same batches: {ours}, {theirs}")
+            timers = (team.timer(trainer, name) for team in teams)
+            rounds = settings.rounds(MANY_ROUNDS)
+            figures[name] = compare(*timers, 1.0, rounds=rounds, calls=200)
+    return figures
+
+
+def memory():
     """Resident memory from batch 10,000 to batch 110,000."""
+    strategy = rx.MirroredStrategy()
     source = (np.full((64, 64), i, np.float32) for i in itertools.count())
     batches = iter(strategy.distribute_dataset(source))
+    read = timer_of(lambda: strategy.run(jnp.sum, (next(batches),)), jax.block_until_ready)
 
     def resident_after(count):
-        epoch(strategy, jnp.sum, itertools.islice(batches, count))
+        read(count)
         gc.collect()
         return psutil.Process().memory_info().rss / 1e6
 
@@ -145,54 +116,6 @@ def memory(strategy):
     print(f"memory over 100,000 batches of 16 kB: {before:.1f} MB to {after:.1f} MB")
 
 
-def steps(strategy):
-    """Steps per second on one layer of width 8, with 250 steps a call against one."""
-    for each in (rx.MirroredStrategy(strategy.extended.worker_devices[:1]), strategy):
-        compare_loops(each, count=2000)
-
-
-def compare_loops(strategy, count):
-    step = training(strategy, 1, 8)
-    dataset = strategy.distribute_dataset([batch_of(8, 8)] * count)
-
-    def summed(losses):
-        for loss in losses:
-            total = strategy.reduce("sum", loss, axis=None)
-        total.block_until_ready()
-
-    def together():
-        batches = iter(dataset)
-        summed(strategy.run_steps(step, batches, 250) for _ in range(count // 250))
-
-    @jax.jit
-    @jax.shard_map(mesh=strategy.mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
-    def only_all_reduces(x):
-        return jax.lax.fori_loop(0, count, lambda _, x: jax.lax.pmean(x, strategy.axis_name), x)
-
-    times = in_turns(
-        together=together,
-        loop=lambda: summed(strategy.run(step, args=(batch,)) for batch in dataset),
-        bare=lambda: epoch(strategy, step, dataset),
-        floor=lambda: only_all_reduces(np.ones(8, "f")).block_until_ready(),
-    )
-    print(f"{count} steps on {strategy.num_replicas_in_sync} replicas:")
-    report("  Python loop / run_steps", times["loop"], times["together"], "at least 5")
-    report("  loop without reduce / run_steps", times["bare"], times["together"], "at least 5")
-    if strategy.num_replicas_in_sync > 1:
-        report("  run_steps / its all-reduces alone", times["together"], times["floor"], "near 1")
-
-
-BENCHMARKS = {
-    "even": even,
-    "compile": compile_time,
-    "overlap": overlap,
-    "memory": memory,
-    "steps": steps,
-}
-
 if __name__ == "__main__":
     rx.set_cpu_device_count(2)
-    devices = jax.devices() if jax.device_count() > 1 else jax.devices("cpu")
-    print(f"JAX {jax.__version__} on 2 x {devices[0].device_kind}")
-    for name in sys.argv[1:] or BENCHMARKS:
-        BENCHMARKS[name](rx.MirroredStrategy(devices[:2]))
+    memory()

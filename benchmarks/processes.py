@@ -57,9 +57,9 @@ class Team:
                 )
             )
 
-    def request(self, name, workload, calls):
+    def request(self, trainer, workload, calls):
         for process in self._processes:
-            print(json.dumps([name, workload, calls]), file=process.stdin, flush=True)
+            print(json.dumps([trainer, workload, calls]), file=process.stdin, flush=True)
 
     def answer(self):
         """The slowest process's answer to the last request."""
@@ -74,9 +74,12 @@ class Team:
             answers.append(json.loads(line))
         return max(answers, key=lambda answer: answer["seconds"])
 
-    def train(self, name, workload, calls):
-        self.request(name, workload, calls)
+    def train(self, trainer, workload, calls):
+        self.request(trainer, workload, calls)
         return self.answer()
+
+    def timer(self, trainer, workload):
+        return lambda calls: self.train(trainer, workload, calls)["seconds"]
 
     def __enter__(self):
         return self

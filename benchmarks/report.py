@@ -1,19 +1,22 @@
-"""Turns the results into Markdown tables and a plot."""
+"""Turns the results into Markdown tables."""
 
-from benchmarks import step_parts
+import re
+
+from benchmarks.comparisons import COMPARISONS
 from benchmarks.contenders import CONTENDERS
+from benchmarks.step_parts import LIMITS, STEP_PARTS, STEP_TARGETS
 from benchmarks.timing import ratio
 from benchmarks.workloads import WORKLOADS
 
-STEP_PARTS = {name: part.title for name, part in step_parts.STEP_PARTS.items()}
-# For each other part: the headings of its cases, of our time, and of the time that it is held to.
-_COMPARISONS = {
-    "empty_run": ("Empty `run` and `reduce`", "replicax", "plain JAX"),
-    "run_steps": ("100 steps", "`run_steps`", "Python loop"),
-    "import": ("Import", "replicax, after jax", "jax"),
-    "first_step": ("Time to the first step", "replicax", "hand-written"),
-    "short_batch": ("First call of a step", "short batch", "even batch"),
-}
+
+def number(x):
+    return f"{x:,.0f}" if x >= 99.95 else f"{x:#.3g}"
+
+
+def machine(results):
+    found = results["machine"]
+    devices = "CPU" if found["platform"] == "cpu" else found["kind"]
+    return f"{found['replicas']} replicas on {devices}, {found['cores']} cores"
 
 
 def _table(header, rows):
@@ -21,23 +24,32 @@ def _table(header, rows):
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def _number(x):
-    return f"{x:,.0f}" if x >= 100 else f"{x:#.3g}"
-
-
-def _spread(seconds, scale=1e3, unit=""):
-    median, low, high = (_number(seconds[key] * scale) for key in ("median", "min", "max"))
-    return f"{median}{unit} ({low} to {high})"
-
-
-def _with_unit(seconds):
+def _time(seconds):
     median = seconds["median"]
-    unit = (1, " s") if median >= 1 else (1e3, " ms") if median >= 1e-3 else (1e6, " µs")
-    return _spread(seconds, *unit)
+    scale, unit = (1, "s") if median >= 1 else (1e3, "ms") if median >= 1e-3 else (1e6, "µs")
+    return f"{number(median * scale)} {unit}"
 
 
 def _ratio(ours, theirs):
-    return f"{ratio(ours, theirs):.2f}"
+    found = ratio(ours, theirs)
+    digits = 2 if found["median"] >= 0.01 else 5
+    return "**{:.{n}f}** ({:.{n}f} to {:.{n}f})".format(
+        found["median"], found["low"], found["high"], n=digits
+    )
+
+
+def _verdict(ours, theirs, bound):
+    """Judges the ratio before it is rounded, and shows a miss that rounding would hide."""
+    if bound is None:
+        return ""
+    found = ratio(ours, theirs)["median"]
+    if found <= bound:
+        return f"{bound:.2f}, met"
+    return f"{bound:.2f}, **missed**" + (f" at {found:.3f}" if round(found, 2) <= bound else "")
+
+
+def _median(seconds):
+    return seconds["median"]
 
 
 def _step_table(title, results):
@@ -46,93 +58,72 @@ def _step_table(title, results):
     def cell(figures, name):
         if name not in figures:
             return ""
-        seconds = figures[name]["seconds"]
-        ours = next(iter(figures))
-        if name == ours:
-            return _spread(seconds)
-        return f"{_spread(seconds)}, **{_ratio(figures[ours]['seconds'], seconds)}**"
+        first, seconds = next(iter(figures)), figures[name]["seconds"]
+        time = number(seconds["median"] * 1e3)
+        return time if name == first else f"{time}, {_ratio(figures[first]['seconds'], seconds)}"
+
+    def over_limit(figures):
+        if not set(LIMITS) < set(figures):
+            return ""
+        longer = max((figures[name]["seconds"] for name in LIMITS), key=_median)
+        return _ratio(next(iter(figures.values()))["seconds"], longer)
 
     rows = [
         [contender.label, *(cell(figures, name) for figures in by_workload.values())]
         for name, contender in CONTENDERS.items()
         if any(name in figures for figures in by_workload.values())
     ]
-    return _table([f"{title}, ms per step", *by_workload], rows)
+    if any(limits := list(map(over_limit, by_workload.values()))):
+        rows.append(["the link's limit: the longer of those two", *limits])
+    sized = [next(iter(figures.values()))["workload"] for figures in by_workload.values()]
+    headings = [re.sub(r":(\d+)", r", \1 rows", name) for name in sized]
+    return _table([f"{title}, ms per step", *headings], rows)
 
 
-def _comparison_table(header, cases):
+def _target_rows(results):
+    for target in STEP_TARGETS:
+        for workload, bound in zip(STEP_PARTS[target.part].workloads, target.bounds, strict=True):
+            figures = results.get(target.part, {}).get(workload, {})
+            if {target.ours, *target.peers} <= set(figures):
+                peer = min((figures[name]["seconds"] for name in target.peers), key=_median)
+                times = figures[target.ours]["seconds"], peer
+                yield [target.label, workload, _ratio(*times), _verdict(*times, bound)]
+
+
+def _comparison_table(part, cases):
     rows = [
-        [case, _with_unit(ours), _with_unit(theirs), f"**{_ratio(ours, theirs)}**"]
-        for case, figures in cases.items()
-        for ours, theirs in [(figures["replicax"], figures["baseline"])]
+        [case, _time(ours), _time(theirs), _ratio(ours, theirs), _verdict(ours, theirs, x["bound"])]
+        for case, x in cases.items()
+        for ours, theirs in [(x["ours"], x["theirs"])]
     ]
-    return _table([*header, "Ratio"], rows)
-
-
-def _bandwidth_table(cases):
-    def row(size, figures):
-        label = f"{size >> 20} MiB" if size >> 20 else f"{size >> 10} KiB"
-        rates = [_number(size / figures[k]["median"] / 1e9) for k in ("replicax", "baseline")]
-        return [label, _with_unit(figures["replicax"]), *rates]
-
-    header = ["All-reduce, per replica", "replicax", "replicax, GB/s", "`lax.psum`, GB/s"]
-    return _table(header, [row(int(size), figures) for size, figures in cases.items()])
-
-
-def _machine(results):
-    machine = results["machine"]
-    devices = "CPU" if machine["platform"] == "cpu" else machine["kind"]
-    return f"{machine['replicas']} replicas on {devices}, {machine['cores']} cores"
+    header = [part.title, part.ours, part.theirs, "Ratio", "Target"]
+    width = 5 if any(row[-1] for row in rows) else 4
+    return _table(header[:width], [row[:width] for row in rows])
 
 
 def tables(results):
-    parts = [
-        f"{_machine(results)}. Each time is a median, with its range. In bold: the median over the "
-        "rounds of replicax's time over the other's.\n",
-        *(_step_table(title, results[p]) for p, title in STEP_PARTS.items() if p in results),
-        *(_comparison_table(h, results[p]) for p, h in _COMPARISONS.items() if p in results),
-    ]
-    if "all_reduce" in results:
-        parts.append(_bandwidth_table(results["all_reduce"]))
-    return "\n".join(parts)
+    """Each part's table by its name, after that of the targets for training steps."""
+    found = {}
+    if rows := list(_target_rows(results)):
+        found["targets"] = _table(["replicax's time over", "Workload", "Ratio", "Target"], rows)
+    found |= {n: _step_table(p.title, results[n]) for n, p in STEP_PARTS.items() if n in results}
+    found |= {n: _comparison_table(p, results[n]) for n, p in COMPARISONS.items() if n in results}
+    return found
 
 
-def plot(results, path):
-    """Bars of step times: a row for each process count, and a column for each workload."""
-    from matplotlib.figure import Figure
-
-    parts = [part for part in STEP_PARTS if part in results]
-    if not parts:
-        return
-    workloads = [name for name in WORKLOADS if any(name in results[part] for part in parts)]
-    names = [[n for n in CONTENDERS if any(n in x for x in results[p].values())] for p in parts]
-    heights = list(map(len, names))
-    figure = Figure((3 + 2.6 * len(workloads), 1.5 + 0.3 * sum(heights)), layout="constrained")
-    grid = figure.subplots(
-        len(parts), len(workloads), sharey="row", squeeze=False, height_ratios=heights
+def text(results):
+    legend = (
+        f"{machine(results)}. Each time is a median. In bold: the median over the rounds of the "
+        "first contender's time over the other's, with its quartiles.\n"
     )
-    for part, shown, row in zip(parts, names, grid):
-        for workload, axes in zip(workloads, row):
-            _bars(axes, shown, results[part].get(workload, {}))
-            axes.set_title(f"{workload}, {STEP_PARTS[part].lower()}", fontsize=10, loc="left")
-        row[0].set_yticks(range(len(shown)), [CONTENDERS[name].label for name in shown])
-        row[0].invert_yaxis()
-    figure.suptitle(f"Milliseconds per training step, less is better ({_machine(results)})")
-    figure.savefig(path, dpi=130)
+    return "\n".join([legend, *tables(results).values()])
 
 
-def _bars(axes, names, figures):
-    for place, name in enumerate(names):
-        if name not in figures:
-            continue
-        median, low, high = (figures[name]["seconds"][k] * 1e3 for k in ("median", "min", "max"))
-        color = "#0b6bcb" if name == "replicax" else "#9aa5b1"
-        style = {"fill": False, "edgecolor": color} if CONTENDERS[name].is_limit else {}
-        axes.barh(place, median, 0.7, color=color, **style)
-        axes.plot([low, high], [place, place], color="#323f4b", linewidth=1)
-        offset = {"xytext": (4, 0), "textcoords": "offset points"}
-        axes.annotate(_number(median), (high, place), va="center", fontsize=9, **offset)
-    axes.set_xlim(0, axes.get_xlim()[1] * 1.15)
-    axes.set_xticks([])
-    axes.tick_params(length=0)
-    axes.spines[["top", "right", "bottom"]].set_visible(False)
+def with_tables(page, results):
+    """The page, with a new table under each line `<!-- table: NAME -->` that was measured."""
+    new = tables(results)
+
+    def replaced(old):
+        return f"<!-- table: {old[1]} -->\n\n{new[old[1]]}\n" if old[1] in new else old[0]
+
+    return re.sub(r"<!-- table: (\w+) -->\n\n(?:(?:\|.*\n)+\n)?", replaced, page)

@@ -1,32 +1,34 @@
-"""Measures replicax beside its peers, and writes a table, JSON and a plot."""
+"""Measures replicax beside its peers, and writes tables, JSON and a plot."""
 
 import argparse
 import json
 import os
+import shutil
 import signal
 import sys
+import time
+import traceback
 from pathlib import Path
 
-from benchmarks import report, startup
+from benchmarks import report
+from benchmarks.comparisons import COMPARISONS
 from benchmarks.contenders import CONTENDERS
 from benchmarks.network import UnavailableError
-from benchmarks.processes import ROOT, Hardware, output_of
-from benchmarks.step_parts import MODELS, STEP_PARTS
-from benchmarks.timing import ROUNDS
+from benchmarks.plot import plot
+from benchmarks.processes import ROOT, Hardware
+from benchmarks.step_parts import STEP_PARTS
 from benchmarks.workloads import WORKLOADS
 
-CALLS = ["empty_run", "run_steps", "all_reduce"]
-PARTS = [*STEP_PARTS, *CALLS, "import", "first_step", "short_batch"]
-STARTUP_ROUNDS = 3
+PARTS = STEP_PARTS | COMPARISONS
 
 
 def parse(arguments):
     parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
     add = parser.add_argument
-    add("--parts", nargs="+", choices=PARTS, default=PARTS)
+    add("--parts", nargs="*", choices=PARTS, default=list(PARTS))
     add("--workloads", nargs="+", choices=WORKLOADS)
     add("--contenders", nargs="+", choices=CONTENDERS)
-    add("--rounds", type=int, default=ROUNDS, help="turns that each contender gets")
+    add("--rounds", type=int, help="turns that each contender gets; each part has its default")
     add("--cpu-replicas", type=int, default=2, help="used where there is no accelerator")
     add(
         "--peers",
@@ -34,50 +36,55 @@ def parse(arguments):
         help="a virtual environment that has TensorFlow and PyTorch; by default "
         "$REPLICAX_BENCH_PEERS, or else they are installed into .venv/peers",
     )
+    add("--earlier", type=os.path.abspath, help="a checkout to compare the inputs' speed with")
     add("--output", type=Path, default=ROOT / "build" / "benchmarks")
     add("--update", action="store_true", help="keep the output's figures for what is not run")
+    add("--docs", action="store_true", help="write the tables and the plot into the manual")
     options = parser.parse_args(arguments)
-    if options.rounds < 1 or options.cpu_replicas < 2:
+    if (options.rounds is not None and options.rounds < 1) or options.cpu_replicas < 2:
         parser.error("--rounds must be at least 1, and --cpu-replicas at least 2.")
+    if options.earlier and not Path(options.earlier, "src", "replicax").is_dir():
+        parser.error(f"{options.earlier} has no src/replicax. Give --earlier a checkout's root.")
     return options
 
 
-def measure(part, options, hardware):
-    """Yields the name and the figures of each case of this part."""
-    if part in STEP_PARTS:
+def measure(options, results, saved):
+    """Saves the results after each case. A part that fails costs only itself: see the result."""
+    hardware, failed = Hardware.found(options.cpu_replicas), []
+    results["machine"] = vars(hardware) | {"cores": os.cpu_count()}
+    start = time.monotonic()
+    for name in options.parts:
         try:
-            yield from STEP_PARTS[part].measure(options, hardware)
+            for case, figures in PARTS[name].measure(options, hardware):
+                print(f"{time.monotonic() - start:5.0f} s  Measured {name}: {case}", flush=True)
+                results.setdefault(name, {})[case] = figures
+                saved.write_text(json.dumps(results, indent=1) + "\n")
         except UnavailableError as reason:
-            print(f"Skipped {part}: {reason}.")
-    elif part in CALLS:
-        where = hardware.platform, str(hardware.replicas)
-        yield from json.loads(output_of("-m", "benchmarks.calls", part, *where)).items()
-    elif part == "import":
-        yield from startup.measure_import(options.rounds).items()
-    else:
-        fn = startup.measure_first_step if part == "first_step" else startup.measure_short_batch
-        for workload in options.workloads or MODELS:
-            yield workload, fn(workload, hardware, min(options.rounds, STARTUP_ROUNDS))
+            print(f"Skipped {name}: {reason}.", flush=True)
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+    return failed
 
 
 def main(arguments=None):
     options = parse(arguments)
-    hardware = Hardware.found(options.cpu_replicas)
     options.output.mkdir(parents=True, exist_ok=True)
-    saved = options.output / "results.json"
+    saved, image = options.output / "results.json", options.output / "benchmark.png"
     results = json.loads(saved.read_text()) if options.update and saved.exists() else {}
-    results["machine"] = vars(hardware) | {"cores": os.cpu_count()}
-    for part in options.parts:
-        for case, figures in measure(part, options, hardware):
-            print(f"Measured {part}: {case}", flush=True)
-            results.setdefault(part, {})[case] = figures
-            saved.write_text(json.dumps(results, indent=1) + "\n")
-    tables = report.tables(results)
-    (options.output / "results.md").write_text(tables)
-    report.plot(results, options.output / "benchmark.png")
-    print(f"\n{tables}\nThe tables, the JSON and the plot are in {options.output}.")
+    failed = measure(options, results, saved) if options.parts or not results else []
+    text = report.text(results)
+    (options.output / "results.md").write_text(text)
+    has_plot = plot(results, image)
+    print(f"\n{text}\nThe tables, the JSON and the plot are in {options.output}.")
+    if options.docs:
+        page = ROOT / "docs" / "performance.md"
+        page.write_text(report.with_tables(page.read_text(), results))
+        if has_plot:
+            shutil.copy(image, page.parent / "images")
+    return f"These parts failed: {', '.join(failed)}." if failed else 0
 
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that no namespace is left.
-    main()
+    sys.exit(main())

@@ -1,7 +1,5 @@
 """What the side channel adds to a steady step at 1,024 hosts, most of which are simulated.
 
-    python -m benchmarks.side_channel [hosts]
-
 Two hosts are real: the chief, and the relay with the largest subtree. Each serves its connections
 over TCP on 127.0.0.1, and gets what its subtree would send in a loop of 50 ms steps with default
 options: every batch's shapes and checksum, the fingerprints of the arguments, and every host's
@@ -12,11 +10,10 @@ of the two, and that of a host's own client.
 import atexit
 import json
 import socket
-import statistics
-import sys
 import threading
 import time
 
+from benchmarks.timing import ROUNDS, comparison, in_turns, summary
 from replicax.cluster.address import LOOPBACK
 from replicax.multihost import tree
 from replicax.multihost.hosts import ClusterHosts
@@ -27,7 +24,8 @@ from replicax.multihost.relay import TICK_SECONDS, Relay
 from replicax.multihost.timeouts import REPORT_SECONDS, Timeouts
 from replicax.multihost.watchdog import HostStatus
 
-ROUNDS, STEPS = 9, 80
+HOSTS, STEPS = 1024, 80
+BUDGET_SECONDS = 1e-3
 STEP_SECONDS = 0.05
 STEPS_IN_A_REPORT, STEPS_IN_A_TICK = (
     round(REPORT_SECONDS / STEP_SECONDS),
@@ -35,6 +33,7 @@ STEPS_IN_A_REPORT, STEPS_IN_A_TICK = (
 )
 BATCH = [json.dumps([[[[32, 224, 224, 3], "float32"], [[32], "int32"]]]), 123456789]
 PROGRAM = "run train_step of line 12 on " + "float32[32,224,224,3], " * 10
+_STAND_IN_HUBS = []  # They stay open to the end, or the client would report that the chief died.
 
 
 def connected_pair():
@@ -75,12 +74,12 @@ class SimulatedSubtree:
         else:
             self._node = Hub(children, names, Timeouts())
 
-    def seconds_per_step(self):
+    def seconds_per_step(self, steps):
         self._used = 0.0
-        for _ in range(STEPS):
+        for _ in range(steps):
             self._take_step()
             self._step += 1
-        return self._used / STEPS
+        return self._used / steps
 
     def _take_step(self):
         for hosts, end in self._ends.items():
@@ -111,10 +110,11 @@ class OwnClient:
         self._hosts = ClusterHosts(HubClient(own_end, names, 0, Timeouts(heartbeat=1e6)))
         self._threads = set(threading.enumerate()) - before
         atexit.unregister(self._hosts._leave)  # It would wait for the other hosts.
+        _STAND_IN_HUBS.append(self._hub)
 
-    def seconds_per_step(self):
+    def seconds_per_step(self, steps):
         hosts, used = self._hosts, -self._in_background()
-        for _ in range(STEPS):
+        for _ in range(steps):
             used -= time.thread_time()
             hosts._arguments.add(0, [0.001])
             ticket = hosts.post("batches", BATCH)
@@ -125,26 +125,23 @@ class OwnClient:
             types, checksums = zip(*hosts.collect(ticket, "waits for a batch"))
             assert len(set(types)) == len(set(checksums)) == 1
             used += time.thread_time()
-        return (used + self._in_background()) / STEPS
+        return (used + self._in_background()) / steps
 
     def _in_background(self):
         clocks = (time.pthread_getcpuclockid(thread.ident) for thread in self._threads)
         return sum(map(time.clock_gettime, clocks))
 
 
-if __name__ == "__main__":
-    count = int(sys.argv[1]) if sys.argv[1:] else 1024
-    names = [f"worker {index}" for index in range(count)]
-    parts = {
-        "the chief": SimulatedSubtree(range(count), names),
-        "a relay": SimulatedSubtree(max(tree.branches(range(count)), key=len), names),
-        "a host's own client": OwnClient(names),
+def busiest_host(settings):
+    everyone = range(HOSTS)
+    names = [f"worker {index}" for index in everyone]
+    timers = {
+        "chief": SimulatedSubtree(everyone, names).seconds_per_step,
+        "relay": SimulatedSubtree(max(tree.branches(everyone), key=len), names).seconds_per_step,
+        "client": OwnClient(names).seconds_per_step,
     }
-    rounds = [[1e3 * part.seconds_per_step() for part in parts.values()] for _ in range(ROUNDS)]
-    for name, times in zip(parts, zip(*rounds)):
-        print(f"{name}: {statistics.median(times):.2f} ms a step")
-    totals = [max(chief, relay) + own for chief, relay, own in rounds]
-    print(
-        f"{count} hosts in {tree.depth(count)} levels: {statistics.median(totals):.2f} ms a step "
-        f"({min(totals):.2f} to {max(totals):.2f}), target at most 1"
-    )
+    times = in_turns(timers, settings.rounds(ROUNDS), calls=STEPS)
+    rounds = zip(*(each["rounds"] for each in times.values()))
+    totals = [max(chief, relay) + client for chief, relay, client in rounds]
+    budget = summary([BUDGET_SECONDS] * len(totals))
+    return {f"a step at {HOSTS:,} hosts": comparison(summary(totals), budget, 1.0)}

@@ -1,13 +1,14 @@
 """What comes before the steady state: imports and compiling. Each sample is a new process."""
 
+import functools
 import json
 import sys
 import time
 
 from benchmarks.contenders import Job
 from benchmarks.processes import output_of
-from benchmarks.timing import summary
-from benchmarks.workloads import WORKLOADS
+from benchmarks.timing import ROUNDS, compare, comparison, summary
+from benchmarks.workloads import MODELS, WORKLOADS
 
 _IMPORT = """
 import time
@@ -18,30 +19,42 @@ import replicax
 print(middle - start, time.perf_counter() - middle)
 """
 _NO_CACHE = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+COMPILE_ROUNDS = 5
 
 
-def measure_import(rounds):
+def imports(settings):
     output_of("-c", _IMPORT, environment={"PYTHONDONTWRITEBYTECODE": ""})  # As installing does.
-    of_jax, added = zip(*(map(float, output_of("-c", _IMPORT).split()) for _ in range(rounds)))
-    return {"import": {"replicax": summary(added), "baseline": summary(of_jax)}}
+    samples = (output_of("-c", _IMPORT).split() for _ in range(settings.rounds(ROUNDS)))
+    of_jax, added = (summary(map(float, each)) for each in zip(*samples))
+    return {"import": comparison(added, of_jax)}
 
 
-def _sample(hardware, *what):
-    arguments = [*what, hardware.platform, str(hardware.replicas)]
+def _sample(settings, what, workload, _calls=1):
+    arguments = [what, workload, settings.platform, str(settings.replicas)]
     return json.loads(output_of("-m", __name__, *arguments, environment=_NO_CACHE))
 
 
-def measure_first_step(workload, hardware, rounds):
+def first_step(settings):
     """From the end of the imports to the first loss on the host."""
-    names = {"replicax": "replicax", "baseline": "shard_map"}
-    samples = [[_sample(hardware, n, workload) for n in names.values()] for _ in range(rounds)]
-    return dict(zip(names, map(summary, zip(*samples))))
+
+    def compared(workload):
+        timers = (
+            functools.partial(_sample, settings, n, workload) for n in ("replicax", "shard_map")
+        )
+        return compare(*timers, 1.2, rounds=settings.rounds(COMPILE_ROUNDS), calls=1)
+
+    return {workload: compared(workload) for workload in settings.workloads(MODELS)}
 
 
-def measure_short_batch(workload, hardware, rounds):
+def short_batch(settings):
     """The first step on a batch that is one row short, beside the first on a whole one."""
-    even, short = zip(*(_sample(hardware, "short_batch", workload) for _ in range(rounds)))
-    return {"replicax": summary(short), "baseline": summary(even)}
+
+    def compared(workload):
+        samples = (_sample(settings, "short_batch", workload) for _ in range(settings.rounds(3)))
+        even, short = map(summary, zip(*samples))
+        return comparison(short, even, 3.0)
+
+    return {workload: compared(workload) for workload in settings.workloads(MODELS)}
 
 
 def _first_step(name, workload, job):

@@ -7,8 +7,9 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.network import Link, Loopback, UnavailableError
 from benchmarks.peers import python_with_peers
 from benchmarks.steps import balanced_workload, measure_steps
+from benchmarks.timing import ROUNDS
+from benchmarks.workloads import MODELS
 
-MODELS = ("deep", "wide", "transformer")
 EXPERT = ("expert_sharded", "expert_packed")
 DDP = ("ddp", "ddp_compiled")
 LIMITS = ("compute_alone", "all_reduce")
@@ -44,7 +45,12 @@ class StepPart:
         with Link(self.gigabits) if self.gigabits else loopback as network:
             for name in workloads:
                 sized = balanced_workload(hardware, network) if name == "balanced" else name
-                yield name, measure_steps(sized, names, hardware, network, python, options.rounds)
+                yield (
+                    name,
+                    measure_steps(
+                        sized, names, hardware, network, python, options.rounds or ROUNDS
+                    ),
+                )
 
 
 _ON_TWO_HOSTS = ("replicax", "replicax_jit", *EXPERT, "shard_map_allocator", *DDP)

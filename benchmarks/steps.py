@@ -27,16 +27,13 @@ def measure_steps(workload, names, hardware, network, peers_python, rounds):
 
         def all_train(calls):
             for name, team in teams.items():
-                team.request(name, workload, calls)
+                team.request(CONTENDERS[name].trainer, workload, calls)
             return {name: team.answer() for name, team in teams.items()}
 
         first = all_train(1)
         last = all_train(math.ceil((CHECKED_STEPS - 1) / first[names[0]]["steps"]))
         require_same_loss(first, last)
-        timers = {
-            name: lambda calls, name=name: teams[name].train(name, workload, calls)["seconds"]
-            for name in names
-        }
+        timers = {n: team.timer(CONTENDERS[n].trainer, workload) for n, team in teams.items()}
         times = in_turns(timers, rounds)
     return {
         name: last[name] | {"workload": workload, "seconds": per_step(each, last[name]["steps"])}
@@ -65,7 +62,7 @@ def balanced_workload(hardware, network):
     with Team(sys.executable, hardware, network, environment) as team:
 
         def seconds(name, rows):
-            times = [team.train(name, f"balanced:{rows}", 2)["seconds"] for _ in range(4)]
+            times = [team.timer(CONTENDERS[name].trainer, f"balanced:{rows}")(2) for _ in range(4)]
             return summary(times[1:])["median"]
 
         many = WORKLOADS["balanced"].batch_size

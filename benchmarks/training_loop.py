@@ -1,11 +1,7 @@
-"""What micro-batches save and what metrics cost, on 2 replicas.
-
-python -m benchmarks.training_loop [memory] [metrics]
-"""
+"""What metrics cost. `python -m benchmarks.training_loop` measures what micro-batches save."""
 
 import dataclasses
 import functools
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +10,7 @@ import optax
 import replicax as rx
 from benchmarks import timing
 from benchmarks.contenders.jax_model import ADAM, example_losses, token_logits
+from benchmarks.contenders.with_replicax import strategy_for
 from benchmarks.workloads import WORKLOADS
 
 TRANSFORMER = WORKLOADS["transformer"]
@@ -54,8 +51,9 @@ def memory(strategy):
         )
 
 
-def metrics(strategy):
+def metrics(settings):
     """The transformer's step with a token count, a mean loss and an accuracy, against none."""
+    strategy = strategy_for(settings.job)
     params, optimizer, batch = model(strategy, TRANSFORMER)
     with strategy.scope():
         tokens, loss, accuracy = rx.metrics.Sum("int64"), rx.metrics.Mean(), rx.metrics.Mean()
@@ -78,18 +76,10 @@ def metrics(strategy):
         call = functools.partial(strategy.run, step, (batch, with_metrics))
         return timing.timer_of(call, jax.block_until_ready)
 
-    times = timing.in_turns({"with": timer(True), "without": timer(False)})
-    print(
-        f"step with three metrics / without: {timing.ratio(times['with'], times['without']):.3f}, "
-        f"target at most 1.02; {1e3 * times['without']['median']:.1f} ms without"
-    )
+    rounds = settings.rounds(2 * timing.MANY_ROUNDS)
+    return {"transformer": timing.compare(timer(True), timer(False), 1.02, rounds=rounds, calls=3)}
 
-
-BENCHMARKS = {"memory": memory, "metrics": metrics}
 
 if __name__ == "__main__":
     rx.set_cpu_device_count(2)
-    devices = jax.devices() if jax.device_count() > 1 else jax.devices("cpu")
-    print(f"JAX {jax.__version__} on 2 x {devices[0].device_kind}")
-    for name in sys.argv[1:] or BENCHMARKS:
-        BENCHMARKS[name](rx.MirroredStrategy(devices[:2]))
+    memory(rx.MirroredStrategy(jax.devices()[:2]))

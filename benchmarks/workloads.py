@@ -82,6 +82,7 @@ WORKLOADS = {
     "balanced": MLP(layers=8, width=768, batch_size=512),  # The link's run chooses its batch.
     "tiny": MLP(layers=1, width=8, batch_size=8),
 }
+MODELS = ("deep", "wide", "transformer")  # Those that most parts run.
 
 
 def workload_named(name):

@@ -1,4 +1,4 @@
-"""A contender's process. It answers each line `[name, workload, calls]` with a time and a loss."""
+"""A contender's process. For each line `[trainer, workload, calls]` it gives a time and a loss."""
 
 import functools
 import json
@@ -7,14 +7,14 @@ import pkgutil
 import sys
 import time
 
-from benchmarks.contenders import CONTENDERS, Job
+from benchmarks.contenders import Job
 from benchmarks.workloads import workload_named
 
 
 def serve(job, answers):
     @functools.cache
     def trainer_for(name, workload):
-        make = pkgutil.resolve_name(f"{__package__}.{CONTENDERS[name].trainer.replace('.', ':')}")
+        make = pkgutil.resolve_name(f"{__package__}.{name.replace('.', ':')}")
         return make(workload_named(workload), job)
 
     for line in sys.stdin:

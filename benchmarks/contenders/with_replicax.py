@@ -1,5 +1,6 @@
 """replicax with its default settings, in the loop that the README shows."""
 
+import itertools
 import json
 import os
 
@@ -64,3 +65,14 @@ def global_view(workload, job):
         return loss
 
     return Trainer(run, float, f"JAX {jax.__version__}")
+
+
+def batches_alone(workload, job):
+    """No step: a call only takes the next batch. The version tells two checkouts apart."""
+    strategy, x = strategy_for(job), workload.batch()
+    batches = iter(strategy.distribute_dataset(itertools.repeat({"x": x, "y": x[:, 0].copy()})))
+
+    def finish(batch):
+        return float(strategy.experimental_local_results(batch["y"])[-1][-1])
+
+    return Trainer(batches.__next__, finish, rx.__file__)

@@ -12,7 +12,8 @@ from torch.nn import functional as F
 from benchmarks.contenders import Trainer
 from benchmarks.workloads import ADAM_EPSILON, LEARNING_RATE, MLP, NORM_EPSILON
 
-BUCKET_MEGABYTES = 25
+# Of 0.25, 1, 4 and the default of 25 this is the fastest, on the link by over a quarter.
+BUCKET_MEGABYTES = 1
 
 
 class Layer(nn.Module):
