@@ -19,7 +19,7 @@ import tomllib
 from benchmarks import report
 from benchmarks.network import Loopback
 from benchmarks.processes import ROOT, Hardware
-from benchmarks.steps import measure_steps
+from benchmarks.steps import measure_steps, teams_for
 from benchmarks.workloads import MODELS, WORKLOADS
 
 FETCH = "`make gpu-wheels` fetches the packages ahead."
@@ -66,9 +66,8 @@ def measure(options, hardware):
     else:
         names.append("one_device")
     one = Hardware(hardware.platform, 1, hardware.kind)
-    figures = measure_steps(
-        options.measure, names, one, Loopback(1), options.torch_python, options.rounds
-    )
+    with teams_for(names, one, Loopback(1), options.torch_python) as teams:
+        figures = measure_steps(options.measure, teams, options.rounds)
     machine = vars(one) | {"cores": os.cpu_count()}
     print(report.text({"machine": machine, "one_process": {options.measure: figures}}))
 

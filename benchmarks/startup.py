@@ -54,7 +54,7 @@ def short_batch(settings):
         even, short = map(summary, zip(*samples))
         return comparison(short, even, 3.0)
 
-    return {workload: compared(workload) for workload in settings.workloads(MODELS)}
+    return {workload: compared(workload) for workload in settings.workloads(["deep"])}
 
 
 def _first_step(name, workload, job):

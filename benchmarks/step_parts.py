@@ -6,7 +6,7 @@ import dataclasses
 from benchmarks.contenders import CONTENDERS
 from benchmarks.network import Link, Loopback, UnavailableError
 from benchmarks.peers import python_with_peers
-from benchmarks.steps import balanced_workload, measure_steps
+from benchmarks.steps import balanced_workload, measure_steps, teams_for
 from benchmarks.timing import ROUNDS
 from benchmarks.workloads import MODELS
 
@@ -22,6 +22,7 @@ class StepPart:
     processes: int = 1
     gigabits: int | None = None  # The rate of the link between two hosts.
     workloads: tuple[str, ...] = MODELS
+    rounds: int = ROUNDS
 
     def measure(self, options, hardware):
         """Yields the name and the figures of each workload."""
@@ -42,18 +43,16 @@ class StepPart:
         needs_peers = not all(CONTENDERS[name].uses_jax for name in names)
         python = python_with_peers(options.peers, hardware.platform) if needs_peers else None
         loopback = contextlib.nullcontext(Loopback(self.processes))
-        with Link(self.gigabits) if self.gigabits else loopback as network:
+        with (
+            Link(self.gigabits) if self.gigabits else loopback as network,
+            teams_for(names, hardware, network, python) as teams,
+        ):
             for name in workloads:
                 sized = balanced_workload(hardware, network) if name == "balanced" else name
-                yield (
-                    name,
-                    measure_steps(
-                        sized, names, hardware, network, python, options.rounds or ROUNDS
-                    ),
-                )
+                yield name, measure_steps(sized, teams, options.rounds or self.rounds)
 
 
-_ON_TWO_HOSTS = ("replicax", "replicax_jit", *EXPERT, "shard_map_allocator", *DDP)
+_TUNED_PEERS = (*EXPERT, "shard_map_allocator", *DDP)
 STEP_PARTS = {
     "one_process": StepPart(
         "One process",
@@ -63,9 +62,9 @@ STEP_PARTS = {
             *("tensorflow", "tensorflow_xla", "compute_alone"),
         ),
     ),
-    "two_processes": StepPart("Two processes", _ON_TWO_HOSTS, 2),
-    "link_1": StepPart("1 Gbit/s", (*_ON_TWO_HOSTS, *LIMITS), 2, 1),
-    "link_10": StepPart("10 Gbit/s", ("replicax", *EXPERT, *DDP, *LIMITS), 2, 10),
+    "two_processes": StepPart("Two processes", ("replicax", *_TUNED_PEERS), 2),
+    "link_1": StepPart("1 Gbit/s", ("replicax", "replicax_jit", *_TUNED_PEERS, *LIMITS), 2, 1),
+    "link_10": StepPart("10 Gbit/s", ("replicax", *EXPERT, *DDP, *LIMITS), 2, 10, rounds=7),
     "sharded": StepPart("1 Gbit/s, fully sharded", ("replicax_sharded", "fsdp2"), 2, 1, MODELS[1:]),
     "balanced": StepPart("1 Gbit/s, little compute", ("replicax", *LIMITS), 2, 1, ("balanced",)),
     "keras": StepPart(

@@ -13,8 +13,9 @@ CHECKED_STEPS = 10
 LOSS_TOLERANCE = 2e-3
 
 
-def measure_steps(workload, names, hardware, network, peers_python, rounds):
-    """For each contender: its seconds per step, and its loss after `CHECKED_STEPS`."""
+@contextlib.contextmanager
+def teams_for(names, hardware, network, peers_python):
+    """Starts each contender's processes, which serve one workload after another."""
     with contextlib.ExitStack() as stack:
         teams, shared = {}, None
         for name in names:
@@ -24,19 +25,25 @@ def measure_steps(workload, names, hardware, network, peers_python, rounds):
                 python = sys.executable if contender.uses_jax else peers_python
                 shared = stack.enter_context(Team(python, hardware, network, contender.environment))
             teams[name] = shared
+        yield teams
 
-        def all_train(calls):
-            for name, team in teams.items():
-                team.request(CONTENDERS[name].trainer, workload, calls)
-            return {name: team.answer() for name, team in teams.items()}
 
-        first = all_train(1)
-        last = all_train(math.ceil((CHECKED_STEPS - 1) / first[names[0]]["steps"]))
-        require_same_loss(first, last)
-        timers = {n: team.timer(CONTENDERS[n].trainer, workload) for n, team in teams.items()}
-        times = in_turns(timers, rounds)
+def measure_steps(workload, teams, rounds):
+    """For each contender: its seconds per step, and its loss after `CHECKED_STEPS`."""
+
+    def all_train(calls):
+        for name, team in teams.items():
+            team.request(CONTENDERS[name].trainer, workload, calls)
+        return {name: team.answer() for name, team in teams.items()}
+
+    first = all_train(1)
+    steps = next(iter(first.values()))["steps"]
+    last = all_train(math.ceil((CHECKED_STEPS - 1) / steps))
+    require_same_loss(first, last)
+    timers = {name: team.timer(CONTENDERS[name].trainer, workload) for name, team in teams.items()}
+    times = in_turns(timers, rounds, calls=1 if steps > 1 else None)  # An epoch is a whole turn.
     return {
-        name: last[name] | {"workload": workload, "seconds": per_step(each, last[name]["steps"])}
+        name: last[name] | {"workload": workload, "seconds": per_step(each, steps)}
         for name, each in times.items()
     }
 

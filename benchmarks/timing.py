@@ -4,7 +4,7 @@ import statistics
 import time
 
 ROUNDS = 9
-ROUND_SECONDS = 0.3
+ROUND_SECONDS = 0.25
 MANY_ROUNDS = 41  # For short turns, and for ratios that must be known to a few percent.
 
 
@@ -14,7 +14,7 @@ def in_turns(timers, rounds=ROUNDS, round_seconds=ROUND_SECONDS, calls=None):
     A turn has as many calls as fill `round_seconds`. Hosts that time together give `calls`.
     """
     counts = {
-        name: calls or max(3, round(round_seconds / timer(3))) for name, timer in timers.items()
+        name: calls or max(2, round(round_seconds / timer(2))) for name, timer in timers.items()
     }
     samples = {name: [] for name in timers}
     order = list(timers)

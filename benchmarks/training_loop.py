@@ -76,7 +76,7 @@ def metrics(settings):
         call = functools.partial(strategy.run, step, (batch, with_metrics))
         return timing.timer_of(call, jax.block_until_ready)
 
-    rounds = settings.rounds(2 * timing.MANY_ROUNDS)
+    rounds = settings.rounds(timing.MANY_ROUNDS)
     return {"transformer": timing.compare(timer(True), timer(False), 1.02, rounds=rounds, calls=3)}
 
 

@@ -89,6 +89,8 @@ def _device(job):
 
 
 def _join(job):
+    if dist.is_initialized():
+        return
     torch.set_num_threads(max(1, os.cpu_count() // job.processes))
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = job.interface or loopback
@@ -138,6 +140,7 @@ def ddp(workload, job):
 
 def ddp_compiled(workload, job):
     """Compiled outside DDP, so that Dynamo splits the graph at the buckets and they overlap."""
+    torch.compiler.reset()  # Or a second workload would be compiled for dynamic shapes.
     return _distributed_trainer(torch.compile(_ddp_model(workload, job)), workload, job)
 
 
