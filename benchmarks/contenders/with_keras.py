@@ -45,4 +45,4 @@ def data_parallel(workload, job):
 def tensorflow(workload, job):
     from benchmarks.contenders.with_tensorflow import strategy_for
 
-    return _trainer(workload, strategy_for(job).scope())
+    return _trainer(workload, strategy_for(job.platform, job.replicas).scope())

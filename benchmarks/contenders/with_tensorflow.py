@@ -1,5 +1,7 @@
 """`tf.distribute.MirroredStrategy`, as in TensorFlow's custom training loop."""
 
+import functools
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -46,16 +48,17 @@ def _attend(qkv, workload):
     return tf.reshape(tf.transpose(tf.matmul(weights, v), (0, 2, 1, 3)), (-1, workload.width))
 
 
-def strategy_for(job):
-    if job.platform == "cpu":
+@functools.cache  # The collectives of two strategies in one process would be mixed up.
+def strategy_for(platform, replicas):
+    if platform == "cpu":
         (cpu,) = tf.config.list_physical_devices("CPU")
-        parts = [tf.config.LogicalDeviceConfiguration()] * job.replicas
+        parts = [tf.config.LogicalDeviceConfiguration()] * replicas
         tf.config.set_logical_device_configuration(cpu, parts)
-    return tf.distribute.MirroredStrategy(tf.config.list_logical_devices(job.platform.upper()))
+    return tf.distribute.MirroredStrategy(tf.config.list_logical_devices(platform.upper()))
 
 
 def tensorflow(workload, job, jit_compile=False):
-    strategy = strategy_for(job)
+    strategy = strategy_for(job.platform, job.replicas)
     with strategy.scope():
         params = tf.nest.map_structure(tf.Variable, workload.weights())
         variables = tf.nest.flatten(params)
