@@ -2,7 +2,8 @@
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Protocol, Self, runtime_checkable
 
 import jax
@@ -155,8 +156,9 @@ class Variable(ScatterMethods, SettingOperators):
         relocation = current.relocation
         return self._own_storage if relocation is None else self._own_storage.relocated(relocation)
 
-    def __del__(self) -> None:
-        if "_own_storage" in vars(self):
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit the modules' names are gone, and there is nothing left to free.
+        if not is_finalizing() and "_own_storage" in vars(self):
             self._own_storage.release()
 
     @property
