@@ -216,7 +216,12 @@ def on_replicas(case):
 
 def check(case):
     """Raises unless replicax gives one device's losses, rows and Variables."""
-    wanted, tree = jax.tree.flatten_with_path(on_one_device(case))
+    reference = on_one_device(case)
+    if any(np.isnan(x).any() for x in jax.tree.leaves(reference)):
+        # XLA may round a value in two ways. The gradient of `max` then finds no largest: 0 / 0.
+        with jax.disable_jit():
+            reference = on_one_device(case)
+    wanted, tree = jax.tree.flatten_with_path(reference)
     for (path, want), got in zip(wanted, tree.flatten_up_to(on_replicas(case))):
         where = f"{jax.tree_util.keystr(path)} of {case}"
         tolerance = 1e-3 * max(1, np.abs(want).max())
