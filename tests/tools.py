@@ -1,5 +1,6 @@
 """Small models, plain-JAX references and shorthands that many tests share."""
 
+import contextlib
 import itertools
 
 import jax
@@ -112,3 +113,19 @@ def train(strategy, transformation, params, batches, losses=row_losses, by_shard
     for batch in strategy.distribute_dataset(batches):
         strategy.run(step, args=(batch,))
     return weights, optimizer
+
+
+@contextlib.contextmanager
+def recording_compiles():
+    """Gives a list of the names of the programs that are lowered meanwhile, cached or not."""
+    names = []
+
+    def note(event, _, fun_name="", **__):
+        if event == "/jax/core/compile/jaxpr_to_mlir_module_duration":
+            names.append(fun_name.removeprefix("jit(").removesuffix(")"))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)

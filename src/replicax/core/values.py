@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import itertools
+import weakref
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -25,7 +26,15 @@ class ReplicaSpec:
     Equal specs are one object, so that a step finds its program by identity.
     """
 
-    __slots__ = ("dtype", "is_even", "padded_shape", "programs", "replicas", "shapes")
+    __slots__ = (
+        "__weakref__",
+        "dtype",
+        "is_even",
+        "padded_shape",
+        "programs",
+        "replicas",
+        "shapes",
+    )
 
     def __init__(self, replicas: ReplicaMesh, shapes: tuple[Shape, ...], dtype: Any) -> None:
         self.replicas = replicas
@@ -33,11 +42,14 @@ class ReplicaSpec:
         self.dtype = dtype
         self.padded_shape = arrays.bounding_shape(shapes)
         self.is_even = len(set(shapes)) == 1
-        self.programs: dict[Any, Any] = {}  # Compiled reductions and gathers of such values.
+        self.programs: dict[Any, Any] = {}  # Compiled reductions of even values.
 
     @classmethod
     def of(cls, replicas: ReplicaMesh, shapes: Sequence[Shape], dtype: Any) -> "ReplicaSpec":
-        return _interned_spec(replicas, tuple(shapes), dtype)
+        if len(set(shapes)) == 1:
+            return _even_spec(replicas, tuple(shapes), dtype)
+        known, key = _uneven_specs(replicas), (tuple(shapes), dtype)
+        return known.get(key) or known.setdefault(key, ReplicaSpec(replicas, *key))
 
     def wrap(self, array: Any) -> "PerReplica":
         """A PerReplica over `array`, which is padded and has the leading replica axis."""
@@ -66,7 +78,13 @@ class ReplicaSpec:
         return " | ".join(f"{n} x {arrays.describe(shape, self.dtype)}" for n, shape in runs)
 
 
-_interned_spec = cached_per_mesh(ReplicaSpec)
+_even_spec = cached_per_mesh(ReplicaSpec)
+
+
+@cached_per_mesh
+def _uneven_specs(replicas: ReplicaMesh) -> weakref.WeakValueDictionary[Any, ReplicaSpec]:
+    """Batches in length buckets may bring a new one with every step, so these do not last."""
+    return weakref.WeakValueDictionary()
 
 
 class PerReplica:

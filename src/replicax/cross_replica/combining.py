@@ -1,7 +1,7 @@
 """`Strategy.reduce` and `Strategy.gather` of one value, as compiled programs."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,25 +13,25 @@ from jax.typing import ArrayLike
 from replicax.collectives import ops
 from replicax.collectives.group import Group
 from replicax.core import arrays, pacing, trees
+from replicax.core.arrays import Shape
 from replicax.core.context import current
 from replicax.core.enums import ReduceOp
 from replicax.core.mesh import ReplicaMesh, cached_per_mesh, outside_user_mesh
+from replicax.core.shape_assignment import ShapeAssignment, ShapeSet, classify
 from replicax.core.values import ReplicaSpec
 
 
-def _lengths(spec: ReplicaSpec, axis: int | None, caller: str) -> list[int]:
-    """Each replica's length on `axis`, the only one on which the shapes may differ."""
-    others = {
-        shape if axis is None else arrays.with_length(shape, axis, 0) for shape in spec.shapes
-    }
-    if len(others) > 1:
-        found = ", ".join(f"replica {i} has {shape}" for i, shape in enumerate(spec.shapes))
-        raise ValueError(
-            f"`{caller}` with axis={axis} needs shapes that are equal"
-            f"{'' if axis is None else ' on every other axis'}, but {found}. Pass the axis on "
-            f"which they differ, or {'pass `pad_value`' if caller == 'gather' else 'pad them'}."
-        )
-    return [] if axis is None else [shape[axis] for shape in spec.shapes]
+def _differ_beside(shapes: ShapeSet, axis: int) -> bool:
+    return len({arrays.with_length(shape, axis, 0) for shape in shapes.by_class}) > 1
+
+
+def _refuse_shapes(spec: ReplicaSpec, axis: int | None, caller: str) -> NoReturn:
+    found = ", ".join(f"replica {i} has {shape}" for i, shape in enumerate(spec.shapes))
+    raise ValueError(
+        f"`{caller}` with axis={axis} needs shapes that are equal"
+        f"{'' if axis is None else ' on every other axis'}, but {found}. Pass the axis on "
+        f"which they differ, or {'pass `pad_value`' if caller == 'gather' else 'pad them'}."
+    )
 
 
 class Combiner:
@@ -44,6 +44,15 @@ class Combiner:
         self._is_paced = pacing.is_needed(replicas)
         self._compiled = outside_user_mesh(jax.jit(fn, out_shardings=replicas.replicated))
 
+    @property
+    def shared(self) -> "Combiner":
+        """The program, which may serve other specs too."""
+        return self
+
+    def inputs(self, stacked: Any) -> Any:
+        """What `shared` takes for this array."""
+        return stacked
+
     def __call__(self, stacked: Any) -> Any:
         if current.trace_state is not None:
             current.trace_state.use(self._replicas)
@@ -55,6 +64,22 @@ class Combiner:
         return result
 
 
+class _AssignedCombiner(NamedTuple):
+    """A Combiner for a set of shapes, together with the assignment of those to the replicas."""
+
+    shared: Combiner
+    assignment: ShapeAssignment
+
+    def inputs(self, stacked: Any) -> Any:
+        return stacked, self.assignment.array
+
+    def __call__(self, stacked: Any) -> Any:
+        return self.shared(self.inputs(stacked))
+
+
+AnyCombiner: TypeAlias = Combiner | _AssignedCombiner
+
+
 def _program(spec: ReplicaSpec, what: str, combine: Callable[[jax.Array], jax.Array]) -> Combiner:
     def combine_replicas(shard: jax.Array) -> jax.Array:
         return combine(lax.squeeze(shard, (0,)))
@@ -62,6 +87,21 @@ def _program(spec: ReplicaSpec, what: str, combine: Callable[[jax.Array], jax.Ar
     replicas = spec.replicas
     mapped = replicas.shard_map(combine_replicas, replicas.split.spec, PartitionSpec())
     return Combiner(replicas, f"{what} of {spec}", mapped)
+
+
+def _uneven_program(
+    shapes: ShapeSet, what: str, combine: Callable[[jax.Array, jax.Array], jax.Array]
+) -> Combiner:
+    """`combine` takes a replica's padded array and its shape class."""
+
+    def combine_replicas(inputs: tuple[jax.Array, jax.Array]) -> jax.Array:
+        shard, assignment = inputs
+        return combine(lax.squeeze(shard, (0,)), assignment[Group.of(replicas).rank()])
+
+    replicas = shapes.replicas
+    specs = ((replicas.split.spec, PartitionSpec()),)
+    mapped = replicas.shard_map(combine_replicas, specs, PartitionSpec())
+    return Combiner(replicas, f"{what} of {shapes}", mapped)
 
 
 @cached_per_mesh
@@ -100,45 +140,73 @@ def _joined_in_key_order(
     return program if order == list(combiners) else reordered
 
 
-def reducer(spec: ReplicaSpec, op: ReduceOp, axis: int | None) -> Combiner:
+def reducer(spec: ReplicaSpec, op: ReduceOp, axis: int | None) -> AnyCombiner:
     """The compiled `reduce` of a PerReplica's array."""
-    if (op, axis) in spec.programs:
-        return spec.programs[op, axis]
+    if (found := spec.programs.get((op, axis))) is not None:
+        return found
     along = None if axis is None else arrays.checked_axis(axis, spec.padded_shape, "reduce")
-    lengths = _lengths(spec, along, "reduce")
-    if lengths and not any(lengths) and op in (ReduceOp.MIN, ReduceOp.MAX):
+    if along is not None and not spec.padded_shape[along] and op in (ReduceOp.MIN, ReduceOp.MAX):
         raise ValueError(f"No replica has a row, so there is no {op.name}. Skip empty batches.")
+    if not spec.is_even:
+        (shapes,), assignment = classify([spec])
+        if along is None or _differ_beside(shapes, along):
+            _refuse_shapes(spec, along, "reduce")
+        return _AssignedCombiner(_uneven_reducer(spec.replicas, shapes, op, along), assignment)
     group = Group.of(spec.replicas)
-
-    def combine(x: jax.Array) -> jax.Array:
-        rows = None if spec.is_even else jnp.asarray(lengths)[group.rank()]
-        return ops.reduce_along(op, x, group, along, rows)
-
-    spec.programs[op, axis] = _program(spec, f"reduce {op.name} with axis={along}", combine)
+    spec.programs[op, axis] = _program(
+        spec, f"reduce {op.name} with axis={along}", lambda x: ops.reduce_along(op, x, group, along)
+    )
     return spec.programs[op, axis]
 
 
-def gatherer(spec: ReplicaSpec, axis: int, pad_value: ArrayLike | None = None) -> Combiner:
+@cached_per_mesh
+def _uneven_reducer(replicas: ReplicaMesh, shapes: ShapeSet, op: ReduceOp, axis: int) -> Combiner:
+    group, lengths = Group.of(replicas), [shape[axis] for shape in shapes.by_class]
+
+    def combine(x: jax.Array, shape_class: jax.Array) -> jax.Array:
+        return ops.reduce_along(op, x, group, axis, jnp.asarray(lengths)[shape_class])
+
+    return _uneven_program(shapes, f"reduce {op.name} with axis={axis}", combine)
+
+
+def gatherer(spec: ReplicaSpec, axis: int, pad_value: ArrayLike | None = None) -> AnyCombiner:
     """The compiled `gather` of a PerReplica's array. `pad_value` evens out the other axes."""
     axis = arrays.checked_axis(axis, spec.padded_shape, "gather")
-    key = "gather", axis, repr(pad_value)
-    if key in spec.programs:
-        return spec.programs[key]
-    if pad_value is None:
-        _lengths(spec, axis, "gather")
-    by_axis, group = list(zip(*spec.shapes)), Group.of(spec.replicas)
-    ragged = [i for i, lengths in enumerate(by_axis) if i != axis and len(set(lengths)) > 1]
-    filler: Any = checked_pad_value(pad_value, spec.dtype) if ragged else None
+    if spec.is_even:
+        if ("gather", axis) not in spec.programs:
+            group = Group.of(spec.replicas)
+            spec.programs["gather", axis] = _program(
+                spec, f"gather with axis={axis}", lambda x: ops.all_gather(x, group, axis)
+            )
+        return spec.programs["gather", axis]
+    (shapes,), assignment = classify([spec])
+    filler = None
+    if _differ_beside(shapes, axis):
+        if pad_value is None:
+            _refuse_shapes(spec, axis, "gather")
+        filler = checked_pad_value(pad_value, spec.dtype).tobytes()
+    lengths = assignment.on_replicas([shape[axis] for shape in shapes.by_class])
+    shared = _uneven_gatherer(spec.replicas, shapes, axis, lengths, filler)
+    return _AssignedCombiner(shared, assignment)
 
-    def combine(x: jax.Array) -> jax.Array:
+
+@cached_per_mesh
+def _uneven_gatherer(
+    replicas: ReplicaMesh, shapes: ShapeSet, axis: int, lengths: Shape, filler: bytes | None
+) -> Combiner:
+    """The result depends on each replica's length on `axis`, so those are part of the program."""
+    group, by_axis = Group.of(replicas), list(zip(*shapes.by_class))
+    ragged = [i for i, each in enumerate(by_axis) if i != axis and len(set(each)) > 1]
+    value = None if filler is None else np.frombuffer(filler, shapes.dtype)[0]
+
+    def combine(x: jax.Array, shape_class: jax.Array) -> jax.Array:
         for i in ragged:
-            length = jnp.asarray(by_axis[i])[group.rank()]
-            x = jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, i) < length, x, filler)
-        return ops.all_gather(x, group, axis, list(by_axis[axis]))
+            length = jnp.asarray(by_axis[i])[shape_class]
+            x = jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, i) < length, x, value)
+        return ops.all_gather(x, group, axis, lengths)
 
-    padding = f", padded with {filler}," if ragged else ""
-    spec.programs[key] = _program(spec, f"gather with axis={axis}{padding}", combine)
-    return spec.programs[key]
+    padding = f", padded with {value}," if ragged else ""
+    return _uneven_program(shapes, f"gather with axis={axis}{padding}", combine)
 
 
 def checked_pad_value(pad_value: Any, dtype: Any) -> np.ndarray:

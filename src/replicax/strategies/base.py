@@ -90,7 +90,7 @@ class Strategy(VariableOwner):
         super().__init__(variable_partitioner)
         self._own_replicas = replicas
         self._cluster_resolver = cluster_resolver
-        self._programs = ProgramCache()
+        self._programs = ProgramCache(by_shape_set=True)
         self._loops = ProgramCache()
         self._global_programs = ProgramCache()
 
@@ -204,7 +204,7 @@ class Strategy(VariableOwner):
 
             result = EagerStep(self._replicas, self._step_context).run(fn, arguments)
         else:
-            result = self._program(fn, arguments)(arguments.arrays)
+            result = self._program(fn, arguments).call(arguments)
         return arguments.with_columns(result) if arguments.has_columns else result
 
     def _runs_eagerly(self) -> bool:

@@ -182,7 +182,7 @@ class JitStep:
         lent = [
             s for s in self.strategy._live_storages() if isinstance(s, BufferStorage) and s.lent
         ]
-        held = {id(x) for storage in lent for x in storage.buffers or ()}
+        held = {id(x) for storage in lent for x in storage.held_arrays()}
         for i, x in enumerate(values) if held else ():
             if id(x) in held:
                 (values[i],) = in_new_buffers([x])

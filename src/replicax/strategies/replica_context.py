@@ -25,6 +25,12 @@ def lengths_on_replicas(x: Any, axis: int = 0) -> tuple[int, ...] | None:
     return None if current.trace_state is None else current.trace_state.lengths(x, axis)
 
 
+def distinct_lengths(x: Any, axis: int = 0) -> tuple[int, ...]:
+    """The lengths that `x` has on any replica. Prefer it: the step then compiles less often."""
+    found = current.trace_state and current.trace_state.distinct_lengths(x, axis)
+    return found or (x.shape[axis],)
+
+
 def is_uneven() -> bool:
     return current.trace_state is not None and active_trace().lengths_on_replicas is not None
 

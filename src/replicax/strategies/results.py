@@ -59,7 +59,7 @@ def reduce(strategy: Any, op: ReduceOp, value: Any, axis: int | None) -> Any:
         count = group.size if op is ReduceOp.MEAN and isinstance(slices.values, PerReplica) else 1
         return IndexedSlices(rows.values / count, rows.indices, rows.dense_shape)
 
-    def compiled(spec: ReplicaSpec) -> combining.Combiner:
+    def compiled(spec: ReplicaSpec) -> combining.AnyCombiner:
         return combining.reducer(spec, op, axis)
 
     if current.trace_state is None and jax_compat.is_eager() and _has_one_replica_a_host(strategy):
@@ -109,7 +109,7 @@ def gather(strategy: Any, value: Any, axis: int, pad_value: float | None = None)
         values, indices = gather(strategy, (slices.values, slices.indices), axis)
         return IndexedSlices(values, indices, jax.tree.map(_any_copy, slices.dense_shape))
 
-    def compiled(spec: ReplicaSpec) -> combining.Combiner:
+    def compiled(spec: ReplicaSpec) -> combining.AnyCombiner:
         return combining.gatherer(spec, axis, pad_value)
 
     return _combine(strategy, value, "gather", compiled, in_step, plain, sparse)
@@ -136,7 +136,7 @@ def _gathered_on_host(leaf: Any, axis: int) -> Any:
 def _padded_to_longest(x: jax.Array, axis: int, pad_value: float) -> jax.Array:
     """Inside a step, `x` with the longest of the replicas' lengths on all axes but `axis`."""
     widths = [
-        (0, 0 if i == axis else max(replica_context.lengths_on_replicas(x, i) or [n]) - n)
+        (0, 0 if i == axis else max(replica_context.distinct_lengths(x, i)) - n)
         for i, n in enumerate(x.shape)
     ]
     if not any(extra for _, extra in widths):
@@ -148,7 +148,7 @@ def _combine(
     strategy: Any,
     value: Any,
     caller: str,
-    compiled: Callable[[ReplicaSpec], combining.Combiner],
+    compiled: Callable[[ReplicaSpec], combining.AnyCombiner],
     in_step: Callable[[jax.Array], jax.Array],
     plain: Callable[[jax.Array], jax.Array],
     sparse: Callable[[IndexedSlices], IndexedSlices],
@@ -176,8 +176,10 @@ def _combine(
             else:
                 leaves[i] = plain(require_same(x, f"A value given to `{caller}`"))
     if combiners:
-        program = combining.together(strategy._replicas, tree, tuple(distributed), combiners)
-        for i, result in zip(distributed, program([x._array for x in distributed.values()])):
+        shared = tuple(combiner.shared for combiner in combiners)
+        program = combining.together(strategy._replicas, tree, tuple(distributed), shared)
+        inputs = [c.inputs(x._array) for c, x in zip(combiners, distributed.values())]
+        for i, result in zip(distributed, program(inputs)):
             leaves[i] = result
     return tree.unflatten(leaves)
 

@@ -30,8 +30,10 @@ def run_steps(
     groups, raise_error = stacks.take(iterator, steps)
     # All are traced before any runs, so that a step that cannot be traced changes nothing.
     programs = [step_program(fn, group.example) for group in groups]
-    for program in programs[1:]:
-        _require_same_results(programs[0], program)
+    kinds = [program.result_kinds_for(group.example) for program, group in zip(programs, groups)]
+    types = list(map(_result_types, programs, kinds))
+    for other in types[1:]:
+        _require_same_results(types[0], other)
     parts = []
     for program, group in zip(programs, groups):
         parts.append(_run_group(loops, fn, program, group))
@@ -41,10 +43,8 @@ def run_steps(
     if not parts:
         raise StopIteration
     first, sizes = programs[0], tuple(group.size for group in groups)
-    if sizes == (groups[0].length,):
-        return first.results.build(parts[0])
-    joined = _joiner(first.replicas)([list(map(_unwrap, part)) for part in parts], sizes)
-    return first.results.build(list(map(as_per_replica, joined, first.result_kinds)))
+    joined = parts[0] if sizes == (groups[0].length,) else _joiner(first.replicas)(parts, sizes)
+    return first.results.build(list(map(as_per_replica, joined, kinds[0])))
 
 
 def stack_results(results: Sequence[Any]) -> Any:
@@ -61,34 +61,45 @@ def stack_results(results: Sequence[Any]) -> Any:
 
 def _run_group(
     loops: ProgramCache, fn: Callable[[Any], Any], step: Program, group: SameShapeSteps
-) -> list[Any]:
+) -> list[jax.Array]:
     """Each array of the results, stacked. Entries past the last step are zeros."""
     kinds, length = group.example.array_kinds, group.length
-    inputs = list(map(as_per_replica, group.stacked(), kinds))
+    inputs = list(map(_with_padding, group.stacked(), kinds))
+    uneven = group.example.uneven() if step.assignment else None
     # The count is traced, so that data that ends early needs no program of its own.
-    arguments = Arguments((inputs, np.int32(group.size)), None)
+    given = inputs, np.int32(group.size), [uneven.assignment.array] if uneven else []
+    arguments = Arguments(given, None)
 
-    def loop(inputs: Sequence[Any], count: jax.Array) -> list[Any]:
-        def one_step(i: jax.Array, stacked: list[jax.Array]) -> list[jax.Array]:
-            batch = [
+    def loop(inputs: Sequence[Any], count: jax.Array, assignment: list[jax.Array]) -> list[Any]:
+        def batch(i: jax.Array) -> list[jax.Array]:
+            return [
                 lax.dynamic_index_in_dim(_unwrap(x), i, step_axis(kind), keepdims=False)
                 for x, kind in zip(inputs, kinds)
-            ]
+            ] + assignment
+
+        def keep(i: jax.Array, stacked: list[jax.Array], results: list[Any]) -> list[jax.Array]:
             return [
                 lax.dynamic_update_index_in_dim(stack, x, i, step_axis(kind))
-                for stack, x, kind in zip(stacked, step.outputs(batch), step.result_kinds)
+                for stack, x, kind in zip(stacked, results, step.result_kinds)
             ]
 
         empty = [_empty_stack(kind, length) for kind in step.result_kinds]
-        return list(
-            map(as_per_replica, lax.fori_loop(0, count, one_step, empty), step.result_kinds)
-        )
+        return list(map(_with_padding, step.repeat(count, batch, keep, empty), step.result_kinds))
 
     def build(*_: object) -> Program:
         loop.__name__ = f"{function_name(fn)}_{length}_times"
         return build_function(loop, arguments)
 
-    return loops.program(fn, arguments, build, step, length)(arguments.arrays)
+    program = loops.program(fn, arguments, build, step, length)
+    return list(map(_unwrap, program.call(arguments)))
+
+
+def _with_padding(stack: jax.Array, kind: object) -> jax.Array | PerReplica:
+    """Like `as_per_replica`, but even. Only the step needs to know which part is padding."""
+    if not isinstance(kind, ReplicaSpec):
+        return stack
+    shapes = [stack.shape[1:]] * kind.replicas.size
+    return ReplicaSpec.of(kind.replicas, shapes, kind.dtype).wrap(stack)
 
 
 def _empty_stack(kind: Any, length: int) -> jax.Array:
@@ -124,8 +135,7 @@ def _joiner(replicas: ReplicaMesh) -> Callable[..., list[jax.Array]]:
     return outside_user_mesh(jax.jit(join, static_argnums=1, out_shardings=sharding))
 
 
-def _require_same_results(first: Program, other: Program) -> None:
-    one, two = _result_types(first), _result_types(other)
+def _require_same_results(one: tuple[Any, list[Any]], two: tuple[Any, list[Any]]) -> None:
     if one != two:
         raise ValueError(
             f"`run_steps` stacks the results, but the step returns {one[1]} for one batch and "
@@ -134,10 +144,10 @@ def _require_same_results(first: Program, other: Program) -> None:
         )
 
 
-def _result_types(program: Program) -> tuple[Any, list[Any]]:
+def _result_types(program: Program, kinds: Sequence[Any]) -> tuple[Any, list[Any]]:
     results = program.results
     types = [
         str(kind) if isinstance(kind, ReplicaSpec) else arrays.describe(kind.shape, kind.dtype)
-        for kind in program.result_kinds
+        for kind in kinds
     ]
     return results.tree, types + list(results.static_leaves.values())

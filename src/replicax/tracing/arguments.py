@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,8 +12,9 @@ import numpy as np
 from replicax.core import arrays
 from replicax.core.arrays import Shape
 from replicax.core.host_columns import ColumnStandIn, HostColumn
+from replicax.core.shape_assignment import ShapeAssignment, ShapeSet, classify
 from replicax.core.state_tree import StateTree
-from replicax.core.values import Mirrored, PerReplica
+from replicax.core.values import Mirrored, PerReplica, ReplicaSpec
 from replicax.variables.trace_state import active_trace
 from replicax.variables.variable import Variable
 
@@ -50,6 +51,22 @@ class Static:
 
 # One kind for all columns of strings, so that new strings compile nothing.
 _HOST_COLUMN = Static(HostColumn, "a host column")
+
+
+class UnevenKinds(NamedTuple):
+    """The kinds of a call's arguments, with a `ShapeSet` for each uneven one, and who has which."""
+
+    kinds: tuple[Any, ...]
+    assignment: ShapeAssignment
+
+    @property
+    def array_kinds(self) -> list[Any]:
+        return [kind for kind in self.kinds if not isinstance(kind, Static)]
+
+    @property
+    def classes(self) -> list[tuple[Shape, ...]]:
+        """For each shape class, the shapes of the uneven arguments."""
+        return list(zip(*(kind.by_class for kind in self.kinds if isinstance(kind, ShapeSet))))
 
 
 def _is_variable(node: Any) -> bool:
@@ -131,6 +148,15 @@ class Arguments:
     @property
     def array_kinds(self) -> list[Any]:
         return [kind for kind in self.kinds if not isinstance(kind, Static)]
+
+    def uneven(self) -> UnevenKinds | None:
+        """None if all replicas have the same shapes."""
+        specs = [x for x in self.kinds if isinstance(x, ReplicaSpec) and not x.is_even]
+        if not specs:
+            return None
+        shape_sets, assignment = classify(specs)
+        by_spec = dict(zip(map(id, specs), shape_sets))
+        return UnevenKinds(tuple(by_spec.get(id(x), x) for x in self.kinds), assignment)
 
     def path(self, index: int) -> str:
         """Names leaf `index` as the caller wrote it, such as `args[0]['x']`."""

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 from replicax.core.context import current, warn
 from replicax.core.jax_settings import tracing_settings
+from replicax.core.shape_assignment import ShapeSet
 from replicax.tracing.arguments import Arguments, Static
 from replicax.tracing.program import Program
 from replicax.tracing.reach import Reach
 
 _NEW_FUNCTIONS_BEFORE_WARNING = 5
-_SIGNATURES_BEFORE_WARNING = 10
+_SHAPES_BEFORE_WARNING = 10
+_PROGRAMS_BEFORE_WARNING = 32  # A few length buckets make many sets of shapes.
 _VERSIONS_KEPT = 8  # A step may be given each of a few models in turn.
 
 
@@ -37,12 +39,32 @@ class _Version(NamedTuple):
     reach: Reach
 
 
+class _Key(NamedTuple):
+    """What a program is compiled for. A plain tuple of the same fields finds it too."""
+
+    signature: tuple[Any, tuple[Any, ...]]
+    settings: int
+    context: tuple[Any, ...]
+    assignment: tuple[int, ...] | None  # If it suits only one assignment of its shapes to replicas.
+
+    def shapes(self) -> set[Any]:
+        """One entry for each set of arguments that a replica may see."""
+        tree, kinds = self.signature
+        counts = [len(kind.by_class) for kind in kinds if isinstance(kind, ShapeSet)]
+        if not counts or self.assignment:
+            return {(self.signature, self.assignment)}
+        return {
+            (tree, tuple(x.by_class[i] if isinstance(x, ShapeSet) else x for x in kinds))
+            for i in range(counts[0])
+        }
+
+
 class _Entry:
     """One function's programs. For each key, the version that was used last comes first."""
 
     def __init__(self, references: list[Any]) -> None:
         self.references = references
-        self.programs: dict[Any, list[_Version]] = {}
+        self.programs: dict[Any, list[_Version]] = {}  # By `_Key`.
         self.has_warned = False
 
     def drop_stale(self) -> None:
@@ -56,28 +78,42 @@ class _Entry:
 class ProgramCache:
     """Finds or builds the program for a call, and warns of needless compiling."""
 
-    def __init__(self) -> None:
+    def __init__(self, by_shape_set: bool = False) -> None:
+        """With `by_shape_set`, programs take an uneven batch's `ShapeAssignment` as an argument."""
+        self._by_shape_set = by_shape_set
         self._entries: dict[Any, _Entry] = {}
         self._new_functions: collections.Counter[Any] = collections.Counter()
 
     def program(
-        self, fn: Any, arguments: Arguments, build: Callable[[Any, Arguments], Program], *key: Any
+        self,
+        fn: Any,
+        arguments: Arguments,
+        build: Callable[[Any, Arguments], Program],
+        *context: Any,
     ) -> Program:
         is_method = type(fn) is types.MethodType
         identity = (id(fn.__self__), id(fn.__func__)) if is_method else id(fn)
         entry = self._entries.get(identity) or self._new_entry(fn, identity)
-        key = (arguments.signature, tracing_settings(), key)
-        if versions := entry.programs.get(key):
+        fields = arguments.signature, tracing_settings(), context, None
+        versions, uneven = entry.programs.get(fields), None
+        if not versions and self._by_shape_set and (uneven := arguments.uneven()):
+            fields = (arguments.tree, uneven.kinds), *fields[1:]
+            fixed = *fields[:3], uneven.assignment.of_replica
+            versions = entry.programs.get(fields) or entry.programs.get(fixed)
+        if versions:
             program, reach = versions[0]
             if reach.is_unchanged(fn) and not program.is_stale():
                 return program
         entry.drop_stale()
-        if key not in entry.programs:
-            self._warn_of_new_signatures(fn, entry, arguments)
-        versions = entry.programs.get(key, [])
+        keys = [_Key(*fields), *([_Key(*fixed)] if uneven else [])]
+        versions = [version for key in keys for version in entry.programs.get(key, ())]
         found = _right_version(versions, fn, arguments, build)
+        assignment = found.program.assignment
+        key = keys[-1] if assignment and assignment.is_fixed else keys[0]
+        if not versions:
+            self._warn_of_new_signatures(fn, entry, key, arguments)
         if found.program.is_reusable:
-            others = [version for version in versions if version.program is not found.program]
+            others = [x for x in entry.programs.get(key, ()) if x.program is not found.program]
             entry.programs[key] = [found, *others][:_VERSIONS_KEPT]
         return found.program
 
@@ -114,23 +150,28 @@ class ProgramCache:
                 "`args`."
             )
 
-    def _warn_of_new_signatures(self, fn: Any, entry: _Entry, arguments: Arguments) -> None:
+    def _warn_of_new_signatures(
+        self, fn: Any, entry: _Entry, key: _Key, arguments: Arguments
+    ) -> None:
         if entry.has_warned:
             return
-        signatures = {arguments.signature, *(key[0] for key in list(entry.programs))}
-        if len(signatures) < _SIGNATURES_BEFORE_WARNING:
+        keys = {(x.signature, x.assignment): x for x in [*entry.programs, key]}
+        shapes = set().union(*(x.shapes() for x in keys.values()))
+        if min(len(shapes), len(keys)) < _SHAPES_BEFORE_WARNING and (
+            len(keys) < _PROGRAMS_BEFORE_WARNING
+        ):
             return
         entry.has_warned = True
-        tree, kinds = next(reversed(entry.programs))[0]
+        tree, kinds = next(reversed(entry.programs)).signature
         changes = [
             f"{arguments.path(i)} was {old} and is now {new}"
-            for i, (old, new) in enumerate(zip(kinds, arguments.kinds))
+            for i, (old, new) in enumerate(zip(kinds, key.signature[1]))
             if old != new
-        ]
+        ] or ["the same shapes lie on other replicas, and the step gathers their rows"]
         if tree != arguments.signature[0]:
             changes = [f"the structure was {tree} and is now {arguments.signature[0]}"]
         warn(
-            f"`{function_name(fn)}` has been traced and compiled {_SIGNATURES_BEFORE_WARNING} "
+            f"`{function_name(fn)}` has been traced and compiled {len(keys)} "
             "times, for ever new shapes or static arguments (retracing): "
             f"{'; '.join(changes[:3])}. Pad the data to a few fixed shapes, and pass changing "
             "numbers as arrays."

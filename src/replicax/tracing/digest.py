@@ -32,9 +32,10 @@ class _Origin(NamedTuple):
 
 def describe_call(arguments: Arguments, trace: Trace, replicas: ReplicaMesh) -> str:
     """Its arguments, results and checksums: the same text in every process that traced it alike."""
+    uneven = arguments.uneven() if trace.assignment else None
     texts = [
         "..." if isinstance(kind, Static) and kind.type not in (bool, str, bytes) else str(kind)
-        for kind in arguments.kinds
+        for kind in (uneven or arguments).kinds
     ]
     tree: Any = arguments.tree
     args, kwargs = tree.children()

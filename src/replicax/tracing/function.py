@@ -1,15 +1,19 @@
 """`rx.function`: a whole cross-replica function as one program."""
 
+import contextlib
+import dataclasses
 import functools
 import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
+import numpy as np
 
 from replicax.core import jax_compat
 from replicax.core.context import current
 from replicax.core.mesh import default_replicas, outside_user_mesh
+from replicax.core.shape_assignment import ShapeSet, TracedAssignment
 from replicax.core.values import ReplicaSpec
 from replicax.tracing.arguments import Arguments
 from replicax.tracing.cache import ProgramCache, function_name
@@ -25,7 +29,10 @@ T = TypeVar("T")
 @outside_user_mesh
 def build_function(fn: Callable[..., Any], arguments: Arguments) -> Program:
     """Traces `fn` on whole arrays, in the caller's context."""
-    kinds = arguments.array_kinds
+    kinds, assignment = arguments.array_kinds, None
+    if uneven := arguments.uneven():
+        assignment = TracedAssignment(uneven.assignment.of_replica)
+        kinds = [assignment.spec(k) if isinstance(k, ShapeSet) else k for k in uneven.array_kinds]
 
     def call(values: Sequence[Any]) -> Any:
         for kind in kinds:
@@ -34,7 +41,8 @@ def build_function(fn: Callable[..., Any], arguments: Arguments) -> Program:
         args, kwargs = arguments.for_trace(
             [k.wrap(x) if isinstance(k, ReplicaSpec) else x for k, x in zip(kinds, values)]
         )
-        return fn(*args, **kwargs)
+        with assignment.traced_as(values[-1]) if assignment else contextlib.nullcontext():
+            return fn(*args, **kwargs)
 
     avals = [
         jax.core.ShapedArray((kind.replicas.size, *kind.padded_shape), kind.dtype)
@@ -42,8 +50,11 @@ def build_function(fn: Callable[..., Any], arguments: Arguments) -> Program:
         else jax.core.ShapedArray(kind.shape, kind.dtype, kind.weak_type)
         for kind in kinds
     ]
+    if assignment:
+        avals.append(jax.core.ShapedArray((len(assignment.of_replica),), np.int32))
     in_scope = current.strategy._replicas if current.strategy else None
     trace, trace_state = record(call, avals, lambda: TraceState(in_scope, is_step=False))
+    trace = dataclasses.replace(trace, assignment=assignment)
     wrappers = trace.results.wrappers
     for wrapper in wrappers:
         if isinstance(wrapper, ReplicaSpec):
@@ -65,7 +76,7 @@ class Function:
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         self._fn = fn
-        self._programs = ProgramCache()
+        self._programs = ProgramCache(by_shape_set=True)
         self._feed = IteratorFeed(fn)
         self._uncompiled: set[Hashable] = set()  # The signatures that loop over a dataset.
         functools.update_wrapper(self, fn, updated=())
@@ -81,11 +92,11 @@ class Function:
             if hasattr(type(value), "__next__"):
                 return self._feed.call(self._traced, args, kwargs)
         try:
-            program, arrays = self._traced(self._fn, args, kwargs)
+            program, arguments = self._traced(self._fn, args, kwargs)
         except NeedsPython:
             pass
         else:
-            return program(arrays)
+            return program(arguments)
         return self._fn(*args, **kwargs)
 
     def _traced(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -94,9 +105,7 @@ class Function:
         if self._uncompiled and arguments.signature in self._uncompiled:
             raise NeedsPython
         program = self._programs.program(fn, arguments, self._build, scope)
-        if arguments.has_columns:
-            return lambda arrays: arguments.with_columns(program(arrays)), arguments.arrays
-        return program, arguments.arrays
+        return lambda given: given.with_columns(program.call(given)), arguments
 
     def _build(self, fn: Callable[..., Any], arguments: Arguments) -> Program:
         try:

@@ -106,7 +106,7 @@ class IteratorFeed:
         self._taking_all = taking_all
 
     def call(self, traced: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """`traced(fn, args, kwargs)` gives a program and its arrays."""
+        """`traced(fn, args, kwargs)` gives a program and what it takes."""
         values = [*args, *kwargs.values()]
         sources = {id(x): x for x in values if hasattr(type(x), "__next__")}
         position = {key: i for i, key in enumerate(sources)}

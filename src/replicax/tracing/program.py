@@ -2,23 +2,28 @@
 
 import abc
 import functools
-import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.sharding import NamedSharding
 
 from replicax import jaxprs
 from replicax.core import jax_compat, pacing
 from replicax.core.context import current
 from replicax.core.mesh import ReplicaMesh, outside_user_mesh, sharding_of
+from replicax.core.shape_assignment import ShapeAssignment, TracedSpec
 from replicax.core.values import Mirrored, ReplicaSpec
 from replicax.tracing.arguments import Arguments, Shared
+from replicax.tracing.exchange import Exchange, places
 from replicax.tracing.trace import Trace
+from replicax.variables import pack_sharing
 from replicax.variables.buffers import BufferStorage
 from replicax.variables.layout import Layout
+from replicax.variables.pack_sharing import Holder
+from replicax.variables.shared_packs import SharedPack
 from replicax.variables.storage import (
     CallbackSteps,
     VariableStorage,
@@ -27,13 +32,18 @@ from replicax.variables.storage import (
     state_lock,
     while_writing,
 )
-from replicax.variables.trace_state import TraceState, active_trace
+from replicax.variables.trace_state import active_trace
 
 # From each storage's stored arrays and the array arguments to the results and the written storages.
+# On buffers, it has the `Holder`s of those in the place of the storages.
 Body = Callable[
-    [Mapping[VariableStorage, Sequence[Any]], Sequence[Any]],
-    tuple[list[Any], Mapping[VariableStorage, Sequence[Any]]],
+    [Mapping[Any, Sequence[Any]], Sequence[Any]], tuple[list[Any], Mapping[Any, Sequence[Any]]]
 ]
+# The written buffers, and the results.
+_Outputs: TypeAlias = tuple[list[Any], list[Any]]
+# A program inside a trace, of the buffers to write and the arguments.
+_Step: TypeAlias = Callable[[list[Any], list[Any]], _Outputs]
+_T = TypeVar("_T")
 
 
 class Program:
@@ -60,15 +70,16 @@ class Program:
         self.read = tuple(storage for storage in trace.storages if storage not in is_written)
         self.is_reusable = trace.is_reusable
         self.results = trace.results
+        self.assignment = trace.assignment
         # For each array of the results: its ReplicaSpec, or else its type.
         self.result_kinds = [
             wrapper if isinstance(wrapper, ReplicaSpec) else aval
             for wrapper, aval in zip(wrappers, trace.jaxpr.out_avals)
         ]
+        self._kinds_of_wrappers = wrappers
         self._wrappers = [_wrapper(wrapper) for wrapper in wrappers]
         self._held = [s for s in trace.storages if isinstance(s, BufferStorage)]
-        self._to_read = [s for s in self.read if isinstance(s, BufferStorage)]
-        self._to_write = [(s, at) for s, at in _places(written) if isinstance(s, BufferStorage)]
+        self._to_write = [s for s in written if isinstance(s, BufferStorage)]
         self._visitors = [s for s in self._held if s.replicas is None]
         self._jaxpr = trace.jaxpr
         self._may_call_back = jax_compat.has_side_effects(trace.jaxpr) or any(
@@ -80,6 +91,9 @@ class Program:
 
         self._name = name
         self.argument_types = list(map(self._type, arguments.array_kinds, arguments.arrays))
+        if self.assignment:
+            shape, everywhere = (len(self.assignment.of_replica),), replicas.replicated
+            self.argument_types.append(jax.ShapeDtypeStruct(shape, "int32", sharding=everywhere))
         self._shardings = [x.sharding for x in self.argument_types]
         self._shared = [
             i for i, kind in enumerate(arguments.array_kinds) if isinstance(kind, Shared)
@@ -97,10 +111,20 @@ class Program:
                 "Under `strategy.run`, `.value` gathers a whole Variable on each device. Use "
                 "`strategy.jit`, or read `.local` and call `rx.unshard` on one layer at a time."
             )
-        jit = self._jit(on_buffers or _unpacking(body), wrappers)
-        self.compiled = self._nested = jit()
+        self._body = on_buffers or _unpacking(body)
+        self._forms_packs = on_buffers is not None
+        self._result_shardings = [
+            wrapper
+            if isinstance(wrapper, NamedSharding)
+            else (replicas.split if isinstance(wrapper, ReplicaSpec) else replicas.replicated)
+            for wrapper in wrappers
+        ]
+        self._exchange: Exchange | None = None
+        self._pack_moves = -1  # `SharedPack.moves` when `_exchange` was last known to be right.
+        self._nested: tuple[Any, Any] = None, None  # Its holders and its `jax.jit` inside a trace.
+        self._compiler_options: dict[str, Any] = {}
         if replicas.platform == "cpu" and trace.unshards:
-            self.compiled = jit(compiler_options=jax_compat.CPU_OPTIONS_FOR_LEAST_MEMORY)
+            self._compiler_options = jax_compat.CPU_OPTIONS_FOR_LEAST_MEMORY
         self.line: int | None = None  # Where the function is defined, which tells lambdas apart.
         self._call = ""
         if replicas.hosts.count > 1:
@@ -109,32 +133,52 @@ class Program:
             if replicas.platform == "gpu" and not communicates(trace, replicas):
                 # Hosts share XLA's autotuning by the program's fingerprint, and wait for a day for
                 # a host whose program has other constants. Only such a step may have those.
-                self.compiled = jit(compiler_options={"xla_gpu_shard_autotuning": False})
+                self._compiler_options = {"xla_gpu_shard_autotuning": False}
             self._call = describe_call(arguments, trace, replicas)
 
-    def _jit(self, body: Body, wrappers: Sequence[Any]) -> Callable[..., Any]:
-        written, places, replicas = self.written, _places(self.written + self.read), self.replicas
+    def _jit(self, to_write: Sequence[Holder], to_read: Sequence[Holder], **options: Any) -> Any:
+        body, all_places = self._body, places([*to_write, *to_read])
 
-        def program(to_write: Any, to_read: Any, *args: Any) -> tuple[Any, Any]:
-            buffers = to_write + to_read
-            results, final = body({storage: buffers[place] for storage, place in places}, args)
-            return [x for storage in written for x in final[storage]], results
+        def program(written: Any, read: Any, *args: Any) -> tuple[Any, Any]:
+            buffers = written + read
+            results, final = body({holder: buffers[place] for holder, place in all_places}, args)
+            return [x for holder in to_write for x in final[holder]], results
 
         program.__name__ = program.__qualname__ = self._name
-        to_write, to_read, args = ([x.sharding for x in types] for types in self.input_types())
-        results = [
-            wrapper
-            if isinstance(wrapper, NamedSharding)
-            else (replicas.split if isinstance(wrapper, ReplicaSpec) else replicas.replicated)
-            for wrapper in wrappers
-        ]
-        return functools.partial(
-            jax.jit,
+        written, read = ([x.sharding for x in self._buffer_types(y)] for y in (to_write, to_read))
+        return jax.jit(
             program,
-            in_shardings=(to_write, to_read, *args),
-            out_shardings=(to_write, results),
+            in_shardings=(written, read, *self._shardings),
+            out_shardings=(written, self._result_shardings),
             donate_argnums=() if self._may_call_back else (0, *(i + 2 for i in self._donated)),
+            compiler_options=options or None,
         )
+
+    def _holders(self, only_whole_packs: bool = False) -> tuple[list[Holder], list[Holder]]:
+        """What the program would write and read if it ran now. No Variable moves."""
+        groups = (self.written, self.read) if self._forms_packs else ()
+        planned = [pack for storages in groups for pack in pack_sharing.new_packs(storages)]
+        return pack_sharing.holders_of(self.written, self.read, planned, only_whole_packs)
+
+    def _exchange_for(self, holders: tuple[list[Holder], list[Holder]]) -> Exchange:
+        if self._exchange and self._exchange.holders == holders:
+            return self._exchange
+        return Exchange(*holders, self.replicas, self._jit(*holders, **self._compiler_options))
+
+    def _current_exchange(self) -> Exchange:
+        """Under `state_lock`. If its Variables have changed packs, the program compiles again."""
+        if self._pack_moves != SharedPack.moves or self._exchange is None:
+            if self._exchange is None and self._forms_packs:
+                pack_sharing.share_packs(self.written)
+                pack_sharing.share_packs(self.read)
+            self._exchange = self._exchange_for(pack_sharing.holders_of(self.written, self.read))
+            self._pack_moves = SharedPack.moves
+        return self._exchange
+
+    @property
+    def compiled(self) -> Any:
+        """The `jax.jit` that a call would run."""
+        return self._exchange_for(self._holders()).compiled
 
     @functools.cached_property
     def _description(self) -> str:
@@ -157,10 +201,11 @@ class Program:
         """The storage's arrays as the body takes them."""
         return self._types(storage, storage.layouts)
 
-    def _types(
-        self, storage: VariableStorage, layouts: Sequence[Layout]
-    ) -> list[jax.ShapeDtypeStruct]:
-        replicas = storage.replicas or self.replicas
+    def _buffer_types(self, holders: Sequence[Holder]) -> list[jax.ShapeDtypeStruct]:
+        return [x for holder in holders for x in self._types(holder, holder.buffer_layouts)]
+
+    def _types(self, holder: Holder, layouts: Sequence[Layout]) -> list[jax.ShapeDtypeStruct]:
+        replicas = holder.replicas or self.replicas
         return [
             jax.ShapeDtypeStruct(
                 layout.stored_shape(replicas),
@@ -172,11 +217,7 @@ class Program:
 
     def input_types(self) -> list[Any]:
         """The types of the buffers to write, of those to read, and of the arguments."""
-        state = [
-            [x for storage in storages for x in self._types(storage, storage.buffer_layouts)]
-            for storages in (self.written, self.read)
-        ]
-        return [*state, self.argument_types]
+        return [*map(self._buffer_types, self._holders()), self.argument_types]
 
     def lower(self) -> jax.stages.Lowered:
         """The program as JAX hands it to the compiler. It needs no data."""
@@ -198,37 +239,91 @@ class Program:
         """Whether two traces of one function use the same Variables in the same way."""
         return (
             other.is_reusable
+            and _is_fixed(self) == _is_fixed(other)
             and (self.written, self.read) == (other.written, other.read)
             and self.results.tree.num_leaves == other.results.tree.num_leaves
             and str(self._jaxpr) == str(other._jaxpr)
         )
 
-    def __call__(self, args: list[Any], to_place: Sequence[int] | None = None) -> Any:
+    def call(self, arguments: Arguments) -> Any:
+        """Runs on the arguments that it was found for, whichever replicas have which shapes."""
+        if self.assignment is None:
+            return self(arguments.arrays)
+        assignment = self._assignment_of(arguments)
+        wrappers = list(map(_wrapper, self._assigned(self._kinds_of_wrappers, assignment)))
+        return self([*arguments.arrays, assignment.array], None, wrappers)
+
+    def result_kinds_for(self, arguments: Arguments) -> list[Any]:
+        """`result_kinds`, with the shapes on each replica that these arguments lead to."""
+        if self.assignment is None:
+            return self.result_kinds
+        return self._assigned(self.result_kinds, self._assignment_of(arguments))
+
+    def _assignment_of(self, arguments: Arguments) -> ShapeAssignment:
+        uneven = arguments.uneven()
+        assert uneven is not None
+        if _is_fixed(self):
+            uneven.assignment.fix()  # An `rx.function` around this program is then fixed too.
+        return uneven.assignment
+
+    @staticmethod
+    def _assigned(kinds: Sequence[Any], assignment: ShapeAssignment) -> list[Any]:
+        return [assignment.spec(x.shape_set) if type(x) is TracedSpec else x for x in kinds]
+
+    def __call__(
+        self, args: list[Any], to_place: Sequence[int] | None = None, wrappers: Any = None
+    ) -> Any:
         """`to_place` lists the arguments that may lie elsewhere, if the caller knows them."""
         if current.trace_state is None:
             outputs = self._execute(args, to_place)
         else:
-            outputs = self._inline(active_trace(), args)
+            outputs = self._inline(lambda step, state: step(state, args))
         return self.results.build(
-            [wrap(x) if wrap else x for wrap, x in zip(self._wrappers, outputs)]
+            [wrap(x) if wrap else x for wrap, x in zip(wrappers or self._wrappers, outputs)]
         )
 
-    def outputs(self, args: list[Any]) -> list[Any]:
-        """Like a call inside an `rx.function`, but with the results as bare arrays."""
-        return self._inline(active_trace(), args)
+    def repeat(
+        self,
+        count: jax.Array,
+        arguments: Callable[[jax.Array], list[Any]],
+        keep: Callable[[jax.Array, _T, list[Any]], _T],
+        kept: _T,
+    ) -> _T:
+        """Inside an `rx.function`, a loop of `kept = keep(i, kept, results of arguments(i))`."""
 
-    def _inline(self, trace_state: TraceState, args: list[Any]) -> list[Any]:
+        def loop(step: _Step, state: list[Any]) -> tuple[list[Any], _T]:
+            def one_step(i: jax.Array, carry: tuple[list[Any], _T]) -> tuple[list[Any], _T]:
+                state, results = step(carry[0], arguments(i))
+                return state, keep(i, carry[1], results)
+
+            return lax.fori_loop(0, count, one_step, (state, kept))
+
+        return self._inline(loop)
+
+    def _inline(self, use: Callable[[_Step, list[Any]], tuple[list[Any], _T]]) -> _T:
+        """Traces `use(step, buffers to write)`, which gives new buffers and something to return."""
+        trace_state = active_trace()
         trace_state.use(self.replicas)
-        self._place(args)
         # The moves in and out of packs cancel, when the function is replayed or compiled.
-        state = [
-            [x for storage in storages for x in storage.to_buffers(trace_state.read(storage))]
-            for storages in (self.written, self.read)
-        ]
-        final, outputs = self._nested(*state, *args)
-        for storage, place in _places(self.written):
-            trace_state.write(storage, storage.to_arrays(final[place]))
-        return outputs
+        holders = self._holders(only_whole_packs=True)
+        known, nested = self._nested
+        if known != holders:
+            _, nested = self._nested = holders, self._jit(*holders)
+        arrays = {storage: trace_state.read(storage) for storage in self.written + self.read}
+        written, read = (
+            [x for holder in each for x in pack_sharing.packed(holder, (), arrays)]
+            for each in holders
+        )
+
+        def step(state: list[Any], args: list[Any]) -> tuple[list[Any], list[Any]]:
+            self._place(args)
+            return nested(state, read, *args)
+
+        final, result = use(step, written)
+        new = pack_sharing.unpacked({holder: final[place] for holder, place in places(holders[0])})
+        for storage in self.written:
+            trace_state.write(storage, new[storage])
+        return result
 
     def _place(self, args: list[Any], numbers: Sequence[int] | None = None) -> None:
         for i in self._shared if numbers is None else numbers:
@@ -267,7 +362,10 @@ class Program:
             for storage in self._held:
                 storage.require_value()
         try:
-            outputs = self._run(args)
+            if self._may_call_back:
+                final, outputs = self._run_with_callbacks(args)
+            else:
+                final, outputs = while_writing(self.written, self._run, args)
         except jax.errors.JaxRuntimeError as error:
             if self.memory_advice and "RESOURCE_EXHAUSTED" in str(error):
                 error.add_note(self.memory_advice)
@@ -276,7 +374,7 @@ class Program:
         if hosts.count > 1:
             hosts.note_results(outputs)
         if self._is_paced:
-            pacing.keep_pace(outputs[:1] or [s.buffers[:1] for s, _ in self._to_write[:1]])
+            pacing.keep_pace(outputs[:1] or final[:1])
         return outputs
 
     def _require_transformable(self) -> None:
@@ -288,9 +386,10 @@ class Program:
                 "transformation inside the step."
             )
 
-    def _run(self, args: list[Any]) -> list[Any]:
-        if not self._may_call_back:
-            return while_writing(self.written, self._exchange, args)
+    def _run(self, args: list[Any]) -> _Outputs:
+        return self._current_exchange().run(args)
+
+    def _run_with_callbacks(self, args: list[Any]) -> _Outputs:
         if not self._to_write or is_own_callback(self.written):
             return self._run_beside_readers(args)
         with CallbackSteps.lock:
@@ -300,18 +399,16 @@ class Program:
             finally:
                 CallbackSteps.writing_now = ()
 
-    def _run_beside_readers(self, args: list[Any]) -> list[Any]:
+    def _run_beside_readers(self, args: list[Any]) -> _Outputs:
         """Borrows the buffers as a reader does, so the Variables stay readable until it ends."""
         replicas = self.replicas
         with state_lock:
-            for storage, _ in self._to_write:
+            exchange = self._current_exchange()
+            for storage in self._to_write:
                 CallbackSteps.have_run = storage.is_written_beside_callbacks = True
-            for storage in self._held:
-                storage.lent = True
-            to_read = [x for storage in self._to_read for x in storage.buffers_to_read(replicas)]
-            to_write = [x for s, _ in self._to_write for x in s.buffers_to_read(replicas)]
+            to_write, to_read = exchange.borrow()
         try:
-            final, outputs = self.compiled(to_write, to_read, *args)
+            final, outputs = exchange.compiled(to_write, to_read, *args)
             if replicas.platform == "cpu" and replicas.hosts.count == 1:
                 # If the results were stored first, a callback that reads one would wait for ever.
                 jax.block_until_ready((final, outputs))
@@ -321,36 +418,8 @@ class Program:
                 raise KeyboardInterrupt from None
             raise
         with state_lock:
-            try:
-                self._store(final)
-            except BaseException:  # Ctrl-C must not leave some Variables a step behind.
-                self._store(final)
-                raise
-        return outputs
-
-    def _store(self, final: list[jax.Array]) -> None:
-        for storage, place in self._to_write:
-            storage.take_results(final[place])
-
-    def _exchange(self, args: list[Any]) -> list[Any]:
-        """Hands over the storages' buffers and stores the new ones."""
-        replicas = self.replicas
-        # Flat lists: one for each of many storages would keep the garbage collector busy.
-        to_read = [x for storage in self._to_read for x in storage.buffers_to_read(replicas)]
-        to_write = [x for storage, _ in self._to_write for x in storage.buffers_to_donate(replicas)]
-        if not to_write:
-            return self.compiled(to_write, to_read, *args)[1]
-        done: list[Any] = []
-        try:
-            # With no Python code between the call and the append, Ctrl-C cannot drop the result,
-            # which by then is the only copy of the state.
-            done.extend(itertools.starmap(self.compiled, [(to_write, to_read, *args)]))
-            self._store(done[0][0])
-        except BaseException:
-            if done:
-                self._store(done[0][0])
-            raise
-        return done[0][1]
+            exchange.give_back(to_write, final)
+        return final, outputs
 
 
 class RemoteStorage(VariableStorage):
@@ -378,16 +447,18 @@ def _require_undeleted(args: Sequence[Any]) -> None:
             )
 
 
-def _places(storages: Sequence[VariableStorage]) -> list[tuple[VariableStorage, slice]]:
-    """Where each storage's buffers are in a list of them all."""
-    ends = [0, *itertools.accumulate(len(storage.buffer_layouts) for storage in storages)]
-    return list(zip(storages, map(slice, ends, ends[1:])))
+def _is_fixed(program: Program) -> bool:
+    return program.assignment is not None and program.assignment.is_fixed
 
 
 def _unpacking(body: Body) -> Body:
-    def on_buffers(state: Mapping[VariableStorage, Sequence[Any]], args: Sequence[Any]) -> Any:
-        results, final = body({storage: storage.to_arrays(x) for storage, x in state.items()}, args)
-        return results, {storage: storage.to_buffers(x) for storage, x in final.items()}
+    def on_buffers(state: Mapping[Holder, Sequence[Any]], args: Sequence[Any]) -> Any:
+        results, final = body(pack_sharing.unpacked(state), args)
+        return results, {
+            holder: pack_sharing.packed(holder, old, final)
+            for holder, old in state.items()
+            if pack_sharing.is_written(holder, final)
+        }
 
     return on_buffers
 

@@ -8,21 +8,21 @@ from typing import Any
 import jax
 
 from replicax.core.mesh import ReplicaMesh
-from replicax.core.values import ReplicaSpec
 from replicax.tracing.checks import divergent_control_flow
 from replicax.tracing.lockstep import Lockstep
 from replicax.tracing.trace import Trace
 from replicax.tracing.uneven.empty_work import without_empty_work
 
 
-def safe_to_compile(trace: Trace, kinds: Sequence[object], replicas: ReplicaMesh) -> Trace:
-    """`kinds` describes the step's array arguments. Most steps come back unchanged."""
-    if any(0 in shape for kind in kinds if isinstance(kind, ReplicaSpec) for shape in kind.shapes):
+def safe_to_compile(
+    trace: Trace, per_replica: Sequence[bool], has_empty_replica: bool, replicas: ReplicaMesh
+) -> Trace:
+    """`per_replica` is by argument. Most steps come back unchanged."""
+    if has_empty_replica:
         trace = _replayed(trace, without_empty_work)
-    if 1 < replicas.size < replicas.mesh.size:
-        per_replica = [isinstance(kind, ReplicaSpec) for kind in kinds]
-        if divergent := divergent_control_flow(trace, per_replica, replicas):
-            trace = _replayed(trace, Lockstep(divergent, replicas.axis_name).run)
+    has_other_devices = 1 < replicas.size < replicas.mesh.size
+    if has_other_devices and (divergent := divergent_control_flow(trace, per_replica, replicas)):
+        trace = _replayed(trace, Lockstep(divergent, replicas.axis_name).run)
     return trace
 
 

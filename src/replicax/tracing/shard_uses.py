@@ -82,6 +82,7 @@ def checked_shard_uses(trace: Trace, arguments: Arguments, replicas: ReplicaMesh
     """
     leaves = zip(_dims_of_leaves(arguments.tree), arguments.kinds)
     given = [dims for dims, kind in leaves if not isinstance(kind, Static)]
+    given += [()] * (len(trace.jaxpr.in_avals) - len(given))  # An uneven batch's assignment.
     has_shards = any(layout.sharded_dims for each in trace.storages for layout in each.layouts)
     notes = map(note_of, jaxprs.all_equations(trace.jaxpr))
     if not (any(given) or (has_shards and Note.SHARD in notes)):

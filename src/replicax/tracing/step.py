@@ -1,9 +1,11 @@
 """Builds the program that runs a step on every replica."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
@@ -11,6 +13,7 @@ from replicax.core import jax_compat
 from replicax.core.arrays import Shape
 from replicax.core.context import ContextFields, warn
 from replicax.core.mesh import ReplicaMesh, cached_per_mesh, outside_user_mesh
+from replicax.core.shape_assignment import ShapeSet, TracedAssignment
 from replicax.core.values import ReplicaSpec
 from replicax.tracing.arguments import Arguments
 from replicax.tracing.cache import code_of, function_name
@@ -20,8 +23,8 @@ from replicax.tracing.safe_replay import safe_to_compile
 from replicax.tracing.shard_uses import checked_shard_uses
 from replicax.tracing.trace import Trace, record
 from replicax.tracing.uneven import shape_classes
-from replicax.variables import shard_ops
-from replicax.variables.storage import VariableStorage
+from replicax.variables import pack_sharing, shard_ops
+from replicax.variables.layout import Layout
 from replicax.variables.trace_state import TraceState
 
 
@@ -41,20 +44,31 @@ def build_step(
     new_context: Callable[[], ContextFields],
 ) -> Program:
     """Traces and checks `fn`. `new_context` gives the fields of the context for each trace."""
-    kinds = [k.on(replicas) if isinstance(k, ReplicaSpec) else k for k in arguments.array_kinds]
+    for kind in arguments.array_kinds:
+        if isinstance(kind, ReplicaSpec):
+            kind.on(replicas)  # Refuses another strategy's values.
+    uneven = arguments.uneven()
+    kinds = (uneven or arguments).array_kinds
+    assignment = TracedAssignment(uneven.assignment.of_replica) if uneven else None
+    per_replica = [isinstance(kind, ReplicaSpec | ShapeSet) for kind in kinds]
+    per_replica += [False] * bool(uneven)
     found = []
 
     def trace_under_axis() -> None:
-        found.append(_trace_step(fn, arguments, kinds, replicas, new_context))
+        found.append(
+            _trace_step(fn, arguments, kinds, per_replica, assignment, replicas, new_context)
+        )
 
     jax.eval_shape(replicas.shard_map(trace_under_axis, (), None))
     ((trace, shapes),) = found
-    dtypes = [aval.dtype for aval in trace.jaxpr.out_avals]
-    wrappers = [
-        ReplicaSpec.of(replicas, each, dtype) if replicas.size > 1 else None
-        for each, dtype in zip(shapes, dtypes)
-    ]
-    per_replica = [isinstance(kind, ReplicaSpec) for kind in kinds]
+
+    def spec_of(by_class: tuple[Shape, ...], dtype: Any) -> ReplicaSpec | None:
+        if assignment:
+            return assignment.spec(ShapeSet(replicas, by_class, dtype))
+        return ReplicaSpec.of(replicas, by_class * replicas.size, dtype) if stacks else None
+
+    stacks = replicas.size > 1
+    wrappers = [spec_of(each, aval.dtype) for each, aval in zip(shapes, trace.jaxpr.out_avals)]
     body, on_buffers = (_mapped(trace, per_replica, replicas, flag) for flag in (False, True))
     return new_program(
         function_name(fn), body, trace, wrappers, arguments, replicas, on_buffers=on_buffers
@@ -65,26 +79,25 @@ def _trace_step(
     fn: Callable[..., Any],
     arguments: Arguments,
     kinds: Sequence[Any],
+    per_replica: Sequence[bool],
+    assignment: TracedAssignment | None,
     replicas: ReplicaMesh,
     new_context: Callable[[], ContextFields],
-) -> tuple[Trace, list[list[Shape]]]:
+) -> tuple[Trace, list[tuple[Shape, ...]]]:
+    """The checked trace, and each result's shape in each shape class."""
+
     def call(values: Sequence[Any]) -> Any:
         args, kwargs = arguments.for_trace(values)
-        return fn(*args, **kwargs)
-
-    def avals_on(replica: int) -> tuple[Any, ...]:
-        return tuple(
-            jax_compat.array_type(kind.shapes[replica], kind.dtype)
-            if isinstance(kind, ReplicaSpec)
-            else jax_compat.array_type(kind.shape, kind.dtype, kind.weak_type)
-            for kind in kinds
-        )
+        with assignment.traced_as(values[-1]) if assignment else contextlib.nullcontext():
+            return fn(*args, **kwargs)
 
     def record_for(avals: Sequence[Any], lengths: Any = None) -> Trace:
         trace, trace_state = record(
             call,
             avals,
-            lambda: TraceState(replicas, is_step=True, lengths_on_replicas=lengths),
+            lambda: TraceState(
+                replicas, is_step=True, lengths_on_replicas=lengths, assignment=assignment
+            ),
             **new_context(),
         )
         if any(isinstance(wrapper, ReplicaSpec) for wrapper in trace.results.wrappers):
@@ -98,21 +111,32 @@ def _trace_step(
         return checked_shard_uses(trace, arguments, replicas)
 
     equal_weights: list[str] = []
-    is_even = all(kind.is_even for kind in kinds if isinstance(kind, ReplicaSpec))
-    if is_even:
-        trace = record_for(avals_on(0))
-        results = trace.split_outputs(trace.jaxpr.out_avals)[0]
-        shapes = [[aval.shape] * replicas.size for aval in results]
+    num_classes = max(assignment.of_replica) + 1 if assignment else 1
+    avals = [tuple(_local_type(kind, number) for kind in kinds) for number in range(num_classes)]
+    if assignment is None:
+        trace = record_for(avals[0])
+        shapes = [(aval.shape,) for aval in trace.split_outputs(trace.jaxpr.out_avals)[0]]
     else:
-        classes = shape_classes.ShapeClasses([avals_on(i) for i in range(replicas.size)])
+        last = jax_compat.array_type((replicas.size,), np.dtype(np.int32))
+        classes = shape_classes.ShapeClasses([(*row, last) for row in avals], assignment)
         trace, shapes = shape_classes.trace_uneven(record_for, classes, replicas)
     if replicas.size > 1:
-        check_step(trace, [isinstance(kind, ReplicaSpec) for kind in kinds], replicas, not is_even)
-    trace = safe_to_compile(trace, kinds, replicas)
+        check_step(trace, per_replica, replicas, assignment is not None)
+    is_empty = any(flag and not x.size for row in avals for x, flag in zip(row, per_replica))
+    trace = safe_to_compile(trace, per_replica, is_empty, replicas)
     if equal_weights and code_of(fn) not in (warned := _warned_steps(replicas)):
         warned.add(code_of(fn))
         warn_of_equal_weights(equal_weights[0])
     return trace, shapes
+
+
+def _local_type(kind: Any, shape_class: int) -> jax.core.ShapedArray:
+    """The type of an argument on the replicas of one shape class."""
+    if isinstance(kind, ShapeSet):
+        return jax_compat.array_type(kind.by_class[shape_class], kind.dtype)
+    if isinstance(kind, ReplicaSpec):
+        return jax_compat.array_type(kind.padded_shape, kind.dtype)
+    return jax_compat.array_type(kind.shape, kind.dtype, kind.weak_type)
 
 
 @cached_per_mesh
@@ -124,40 +148,36 @@ def _mapped(
     trace: Trace, per_replica: Sequence[bool], replicas: ReplicaMesh, on_buffers: bool
 ) -> Any:
     """The trace under `shard_map`, as a function of the stored arrays or their buffers."""
-    layouts = {
-        storage: storage.buffer_layouts if on_buffers else storage.layouts
-        for storage in trace.storages
-    }
-    replay = trace.replay_on_buffers if on_buffers else trace.replay
+    replay: Any = trace.replay_on_buffers if on_buffers else trace.replay
     split, whole = replicas.split.spec, PartitionSpec()
-    stacks_results = replicas.size > 1
+    stacks_results, written_storages = replicas.size > 1, set(trace.written)
 
-    def specs(storages: Sequence[VariableStorage]) -> list[list[PartitionSpec]]:
-        return [
-            [layout.replica_spec(replicas) for layout in layouts[storage]] for storage in storages
-        ]
+    def layouts(holder: Any) -> Sequence[Layout]:
+        return holder.buffer_layouts if on_buffers else holder.layouts
 
-    def on_replica(stored: Sequence[Sequence[Any]], args: Sequence[Any]) -> Any:
-        state = {
-            storage: list(map(shard_ops.from_stored, values, layouts[storage]))
-            for storage, values in zip(trace.storages, stored)
-        }
-        results, final = replay(state, list(map(_own, args, per_replica)))
-        stacked = [
-            list(map(shard_ops.to_stored, values, layouts[storage]))
-            for storage, values in final.items()
-        ]
-        return [_stacked(x, stacks_results) for x in results], stacked
+    def specs(holders: Iterable[Any]) -> list[list[PartitionSpec]]:
+        return [[layout.replica_spec(replicas) for layout in layouts(x)] for x in holders]
 
-    mapped = replicas.shard_map(
-        on_replica,
-        (specs(trace.storages), [split if flag else whole for flag in per_replica]),
-        (split if stacks_results else whole, specs(trace.written)),
-    )
+    def body(state: Mapping[Any, Sequence[Any]], args: Sequence[Any]) -> Any:
+        holders = list(state)
+        written = [x for x in holders if pack_sharing.is_written(x, written_storages)]
 
-    def body(state: Mapping[VariableStorage, Sequence[Any]], args: Sequence[Any]) -> Any:
-        results, final = mapped([list(state[storage]) for storage in trace.storages], list(args))
-        return results, dict(zip(trace.written, final))
+        def on_replica(stored: Sequence[Sequence[Any]], args: Sequence[Any]) -> Any:
+            own = {
+                holder: list(map(shard_ops.from_stored, values, layouts(holder)))
+                for holder, values in zip(holders, stored)
+            }
+            results, final = replay(own, list(map(_own, args, per_replica)))
+            stacked = [list(map(shard_ops.to_stored, final[x], layouts(x))) for x in written]
+            return [_stacked(x, stacks_results) for x in results], stacked
+
+        mapped = replicas.shard_map(
+            on_replica,
+            (specs(holders), [split if flag else whole for flag in per_replica]),
+            (split if stacks_results else whole, specs(written)),
+        )
+        results, final = mapped(list(map(list, state.values())), list(args))
+        return results, dict(zip(written, final))
 
     return body
 

@@ -13,13 +13,16 @@ from replicax import jaxprs
 from replicax.core import arrays, jax_compat
 from replicax.core.context import entered_for_tracing
 from replicax.core.references import holds_tracer
+from replicax.core.shape_assignment import TracedAssignment
 from replicax.core.values import Mirrored, PerReplica
 from replicax.jaxprs.markers import Note, note_of
 from replicax.tracing.discharge import without_refs
 from replicax.tracing.outer_derivatives import Contents, Replay
 from replicax.tracing.vectorizing import Vectorizer
+from replicax.variables import pack_sharing
 from replicax.variables.lost_changes import require_nothing_lost
 from replicax.variables.owner import VariableOwner
+from replicax.variables.pack_sharing import Holder, PackUse
 from replicax.variables.storage import VariableStorage
 from replicax.variables.trace_state import NeedsRefs, TraceState, storage_input_p
 
@@ -80,6 +83,7 @@ class Trace:
     storages: tuple[VariableStorage, ...]
     written: tuple[VariableStorage, ...]
     is_global: bool = False  # It sees whole batches, and XLA adds its collectives.
+    assignment: TracedAssignment | None = None  # On an uneven batch, this is the last argument.
 
     def split_outputs(
         self, outputs: Sequence[Any]
@@ -98,24 +102,22 @@ class Trace:
         return self._replay(state, args, jaxprs.bind)
 
     def replay_on_buffers(
-        self, state: Mapping[VariableStorage, Sequence[Any]], args: Sequence[Any]
-    ) -> tuple[list[Any], dict[VariableStorage, list[Any]]]:
-        """Like `replay`, but from and to the storages' buffers."""
-        packings = [storage.packing for storage in self.storages if storage.packing]
-        if not packings:
-            return self.replay(state, args)
-        vectorizer = Vectorizer(packings[0].replicas.platform)
-        unpacked = {
-            storage: storage.packing.to_arrays(held, vectorizer.unpack) if storage.packing else held
-            for storage, held in state.items()
+        self, state: Mapping[Holder, Sequence[Any]], args: Sequence[Any]
+    ) -> tuple[list[Any], dict[Holder, list[Any]]]:
+        """Like `replay`, but from and to the buffers of the storages and of their shared packs."""
+        packs = [x.pack if isinstance(x, PackUse) else x.packing for x in state]
+        if (pack := next(filter(None, packs), None)) is None:
+            return self.replay(state, args)  # type: ignore[arg-type, return-value]
+        vectorizer = Vectorizer(pack.replicas.platform)
+        arrays = pack_sharing.unpacked(state, vectorizer.unpack)
+        results, final = self._replay(arrays, args, vectorizer.rule)
+        written = {
+            holder: pack_sharing.packed(holder, old, final, vectorizer.pack)
+            for holder, old in state.items()
+            if pack_sharing.is_written(holder, final)
         }
-        results, final = self._replay(unpacked, args, vectorizer.rule)
-        for storage, values in final.items():
-            buffers = (
-                storage.packing.to_buffers(values, vectorizer.pack) if storage.packing else values
-            )
-            final[storage] = list(map(vectorizer.computed, buffers))
-        return list(map(vectorizer.computed, results)), final
+        computed = {holder: list(map(vectorizer.computed, x)) for holder, x in written.items()}
+        return list(map(vectorizer.computed, results)), computed
 
     def _replay(
         self,

@@ -119,7 +119,7 @@ class Vectorizer:
     def _plan_without_gathering(self, members: Sequence[Any]) -> _PackPlan | None:
         first = members[0]
         if all(isinstance(x, _PackMember) for x in members):
-            return _PackPlan(first.vector) if _fill_their_vector(members) else None
+            return _plan_of_neighbours(members)
         if not all(isinstance(x, _DeferredResult) for x in members):
             return None
         if any(_is_reshape(x.eqn) for x in members):
@@ -166,13 +166,17 @@ def _identity(x: Any) -> Any:
     return aval.dtype, aval.weak_type, np.asarray(x).tobytes()
 
 
-def _fill_their_vector(members: Sequence[_PackMember]) -> bool:
-    end = 0
+def _plan_of_neighbours(members: Sequence[_PackMember]) -> _PackPlan | None:
+    """Their vector or a slice of it, if they lie in it one after another."""
+    vector, start = members[0].vector, members[0].start
+    end = start
     for member in members:
-        if member.vector is not members[0].vector or member.start != end:
-            return False
+        if member.vector is not vector or member.start != end:
+            return None
         end += math.prod(member.shape)
-    return end == members[0].vector.size
+    if end - start == vector.size:
+        return _PackPlan(vector)
+    return _PackPlan(lax.slice(vector, (start,), (end,))) if len(members) > 1 else None
 
 
 def _is_reshape(eqn: jex.JaxprEqn) -> bool:

@@ -14,7 +14,7 @@ from replicax.core.context import current, entered
 from replicax.core.counts import require_count
 from replicax.core.state_tree import is_equinox_module
 from replicax.strategies.context import require_replica_context
-from replicax.strategies.replica_context import lengths_on_replicas
+from replicax.strategies.replica_context import distinct_lengths
 from replicax.tracing.global_view.rows import constrained
 from replicax.training.losses import count_replicas, divide_or_zero
 
@@ -112,7 +112,7 @@ class _Microbatches:
             )
         (self.rows,) = names
         # All replicas must make the same loops, since `fn` may hold collectives.
-        lengths = lengths_on_replicas(next(iter(self.arrays.values()))) or (self.rows,)
+        lengths = distinct_lengths(next(iter(self.arrays.values())))
         self._count = count = max(1, min(count, max(lengths)))
         ends = sorted({0, count, *(length % count for length in lengths)})
         self.runs = [

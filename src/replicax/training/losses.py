@@ -10,7 +10,6 @@ from replicax.collectives import ops
 from replicax.core import arrays
 from replicax.core.context import current, is_cross_replica, warn
 from replicax.strategies.context import require_replica_context
-from replicax.strategies.replica_context import lengths_on_replicas
 
 
 def compute_average_loss(
@@ -119,10 +118,11 @@ def _warn_in_microbatch(what: str) -> None:
         )
 
 
-def _global_rows(losses: jax.Array) -> int:
+def _global_rows(losses: jax.Array) -> int | jax.Array:
     count = count_replicas("Without `global_batch_size`, `compute_average_loss`")
     _warn_in_microbatch("`compute_average_loss`")
-    return sum(lengths_on_replicas(losses) or [len(losses) * count])
+    total = None if current.trace_state is None else current.trace_state.total_length(losses)
+    return len(losses) * count if total is None else total
 
 
 def _checked(size: ArrayLike) -> float | jax.Array:

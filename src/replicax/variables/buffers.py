@@ -7,6 +7,7 @@ import jax
 
 from replicax.core.context import current
 from replicax.core.mesh import ReplicaMesh, in_new_buffers
+from replicax.variables.shared_packs import SharedPack
 from replicax.variables.storage import (
     VariableStorage,
     require_no_bare_jit,
@@ -20,23 +21,48 @@ class BufferStorage(VariableStorage):
     """A storage whose buffers a program takes as arguments, and replaces by its results.
 
     A program donates the buffers that it writes. If a reader may still hold them, it gets copies.
+    Once the storage is in a `shared_pack`, it has no buffers, and programs take the pack.
     """
 
     buffers: Any = None  # None until the Variable has a value.
     deferred: Callable[[], list[jax.Array]] | None = None  # Makes the arrays on first use.
     lent = False
+    shared_pack: SharedPack | None = None
 
     @property
     def arrays(self) -> Any:
         """One for each layout, as it is stored."""
+        with state_lock:
+            return self.shared_pack.arrays_of(self) if self.shared_pack else self._own_arrays()
+
+    def _own_arrays(self) -> Any:
         return self.buffers
 
-    def set_arrays(self, arrays: list[jax.Array] | None) -> None:
+    def set_arrays(self, arrays: list[jax.Array]) -> None:
+        if self.shared_pack:
+            self.shared_pack.assign(self, arrays)
+        else:
+            self._set_own_arrays(arrays)
+
+    def _set_own_arrays(self, arrays: list[jax.Array] | None) -> None:
         self.buffers = arrays
+
+    def held_arrays(self) -> list[jax.Array]:
+        """All that it holds which a reader may have been given. It computes nothing."""
+        return self.shared_pack.loose_arrays(self) if self.shared_pack else self.buffers or []
 
     @property
     def has_value(self) -> bool:
-        return self.buffers is not None
+        return self.shared_pack is not None or self.buffers is not None
+
+    def move_into(self, pack: SharedPack) -> None:
+        """Hands its value to the pack, under `state_lock`. It has one wherever Ctrl-C strikes."""
+        old = self.shared_pack
+        pack.assign(self, self.arrays)
+        self.shared_pack = pack
+        self._set_own_arrays(None)
+        if old:
+            old.remove(self)
 
     def require_value(self) -> None:
         if not self.has_value and self.deferred is not None:
@@ -85,5 +111,8 @@ class BufferStorage(VariableStorage):
         self.buffers, self.lent = buffers, False
 
     def release(self) -> None:
-        self.set_arrays(None)
+        if pack := self.shared_pack:
+            self.shared_pack = None
+            pack.remove(self)
+        self._set_own_arrays(None)
         super().release()

@@ -271,19 +271,20 @@ class PackedStorage(DeviceStorage):
     packing: Packing
     _unpacked: list[jax.Array] | None = None
 
-    @property
-    def arrays(self) -> Any:
-        with state_lock:
-            if self._unpacked is None and self.buffers is not None:
-                self._unpacked = self.packing.unpacked(self.buffers)
-            return self._unpacked
+    def _own_arrays(self) -> Any:
+        if self._unpacked is None and self.buffers is not None:
+            self._unpacked = self.packing.unpacked(self.buffers)
+        return self._unpacked
 
-    def set_arrays(self, arrays: list[jax.Array] | None) -> None:
+    def _set_own_arrays(self, arrays: list[jax.Array] | None) -> None:
         self._unpacked, self.buffers = arrays, None
+
+    def held_arrays(self) -> list[jax.Array]:
+        return [*super().held_arrays(), *(self._unpacked or ())]
 
     @property
     def has_value(self) -> bool:
-        return self.buffers is not None or self._unpacked is not None
+        return super().has_value or self._unpacked is not None
 
     def buffers_to_read(self, replicas: ReplicaMesh) -> list[jax.Array]:
         if self.buffers is None:
@@ -317,7 +318,7 @@ class UnownedStorage(CentralStorage):
 
     _visiting: ReplicaMesh | None = None
 
-    def set_arrays(self, arrays: list[jax.Array] | None) -> None:
+    def _set_own_arrays(self, arrays: list[jax.Array] | None) -> None:
         self.buffers, self._visiting = arrays, None
 
     def buffers_to_read(self, replicas: ReplicaMesh) -> list[jax.Array]:

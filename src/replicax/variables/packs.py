@@ -25,10 +25,10 @@ SMALLEST_PACK = 8
 
 def default_packs(layouts: Sequence[Layout]) -> list[list[int]]:
     """The same groups, in the same order, as those in which the arrays' gradients are summed."""
-    return packing.buckets_of((i, x) for i, x in enumerate(layouts) if _can_pack(x))
+    return packing.buckets_of((i, x) for i, x in enumerate(layouts) if can_pack(x))
 
 
-def _can_pack(layout: Layout) -> bool:
+def can_pack(layout: Layout) -> bool:
     return not layout.spec and not layout.per_replica and jnp.issubdtype(layout.dtype, jnp.floating)
 
 
@@ -55,7 +55,7 @@ class Packing:
             return None
         asked = collections.defaultdict(list)
         for i, layout in reversed(list(enumerate(layouts))):
-            if layout.pack is not None and _can_pack(layout):
+            if layout.pack is not None and can_pack(layout):
                 asked[layout.pack, layout.dtype].append(i)
         packs = [p for p in asked.values() or default_packs(layouts) if len(p) >= SMALLEST_PACK]
         return cls(layouts, packs, replicas) if packs else None
@@ -81,21 +81,26 @@ class Packing:
 
     def packed(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
         """`to_buffers` outside a trace. It needs no other host."""
-        return self._on_this_host(_pack_each, self._members(arrays)) + self._rest(arrays)
+        return on_this_host(self.replicas, pack_each, self._members(arrays)) + self._rest(arrays)
 
     def unpacked(self, buffers: Sequence[jax.Array]) -> list[jax.Array]:
         """`to_arrays` outside a trace. It needs no other host."""
         packs = buffers[: len(self._packs)]
-        members = self._on_this_host(_unpack_each, packs, self._shapes, self.replicas.platform)
+        replicas = self.replicas
+        members = on_this_host(replicas, _unpack_each, packs, self._shapes, replicas.platform)
         return self._in_order(members, buffers)
 
-    def _on_this_host(self, fn: Callable[..., Any], inputs: Any, *static: Any) -> list[jax.Array]:
-        everywhere = self.replicas.replicated
-        local, compiled = _compiled_for_this_host(self.replicas, fn, len(static))
-        with jax.core.eval_context():
-            if local is everywhere:
-                return compiled(inputs, *static)
-            return _seen_on(everywhere, compiled(_seen_on(local, inputs), *static))
+
+def on_this_host(
+    replicas: ReplicaMesh, fn: Callable[..., Any], inputs: Any, *static: Any
+) -> list[jax.Array]:
+    """`fn(inputs, *static)`, compiled, from and to mirrored arrays. It needs no other host."""
+    everywhere = replicas.replicated
+    local, compiled = _compiled_for_this_host(replicas, fn, len(static))
+    with jax.core.eval_context():
+        if local is everywhere:
+            return compiled(inputs, *static)
+        return _seen_on(everywhere, compiled(_seen_on(local, inputs), *static))
 
 
 @cached_per_mesh
@@ -111,7 +116,7 @@ def _compiled_for_this_host(
     return local, outside_user_mesh(compiled)
 
 
-def _pack_each(members: Sequence[Sequence[jax.Array]]) -> list[jax.Array]:
+def pack_each(members: Sequence[Sequence[jax.Array]]) -> list[jax.Array]:
     return list(map(packing.pack, members))
 
 
@@ -126,7 +131,9 @@ def _unpack_each(
 
 
 def _seen_on(sharding: NamedSharding, tree: Any) -> Any:
-    def relabel(x: jax.Array) -> jax.Array:
+    def relabel(x: Any) -> Any:
+        if not isinstance(x, jax.Array):
+            return x
         copies = [shard.data for shard in x.addressable_shards]
         return jax.make_array_from_single_device_arrays(x.shape, sharding, copies)
 

@@ -60,7 +60,7 @@ def take_own(
 ) -> jax.Array:
     """The rows for this replica's own ids. Only ids and rows travel."""
     groups, flat = shard_ops.groups_of(dims, replicas), ids.reshape(ids.size)
-    longest = max(active_trace().lengths(flat) or [flat.size])
+    longest = max(active_trace().distinct_lengths(flat) or [flat.size])
     num_rows, *row_shape = whole_shape_of(shard.shape, dims)
     if longest == 0:
         return jnp.zeros((*ids.shape, *row_shape), shard.dtype)

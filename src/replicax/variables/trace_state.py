@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core as jex
 
 from replicax.core import jax_compat
 from replicax.core.context import current, new_trace_key
 from replicax.core.mesh import ReplicaMesh
+from replicax.core.shape_assignment import TracedAssignment
 from replicax.jaxprs.markers import Note, mark
 from replicax.variables.nnx_changes import NnxChanges
 from replicax.variables.storage import VariableStorage
@@ -46,7 +48,10 @@ class TraceState:
         *,
         is_step: bool,
         lengths_on_replicas: Callable[[int], tuple[int, ...]] | None = None,
+        assignment: TracedAssignment | None = None,
     ) -> None:
+        """With an `assignment`, `lengths_on_replicas` gives one length for each shape class."""
+        self._assignment = assignment
         self.replicas: Any = replicas
         self.is_step = is_step
         self.lengths_on_replicas = lengths_on_replicas  # None unless the replicas' shapes differ.
@@ -89,12 +94,29 @@ class TraceState:
 
     def lengths(self, x: Any, axis: int = 0) -> tuple[int, ...] | None:
         """The length of `x` on each replica. None if all replicas have the same shapes."""
+        lengths = self.distinct_lengths(x, axis)
+        return self._assignment.on_replicas(lengths) if lengths and self._assignment else lengths
+
+    def distinct_lengths(self, x: Any, axis: int = 0) -> tuple[int, ...] | None:
+        """All the `lengths`, but not who has which. So the program suits other assignments too."""
         if self.lengths_on_replicas is None:
             return None
         lengths = self.lengths_on_replicas(x.shape[axis])
         # All shapes' traces must carry the same note, which proves the answer right.
         mark([0], Note.LENGTHS, lengths)
         return lengths
+
+    def total_length(self, x: Any) -> int | jax.Array | None:
+        """The sum of the `lengths`. It is traced if it depends on the assignment."""
+        lengths, assignment = self.distinct_lengths(x), self._assignment
+        if lengths is None or assignment is None:
+            return lengths and sum(lengths)
+        is_nested = jax.sharding.get_abstract_mesh().manual_axes != self._manual_axes
+        may_overflow = max(lengths) * len(assignment.of_replica) >= 2**31
+        if len(set(lengths)) == 1 or is_nested or may_overflow or not assignment.may_be_read:
+            return sum(assignment.on_replicas(lengths))
+        assignment.is_read = True
+        return jnp.sum(jnp.asarray(lengths, jnp.int32)[assignment.array])
 
     def note_use_of(self, storage: VariableStorage) -> None:
         """Makes the storage one of the trace's own, without reading it."""

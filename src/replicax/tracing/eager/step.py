@@ -123,7 +123,7 @@ class EagerStep:
 
     def _compiled(self, fn: Callable[..., Any], *args: Any) -> Any:
         arguments = Arguments(args, None)
-        return build_step(fn, arguments, self.replicas, self._new_context)(arguments.arrays)
+        return build_step(fn, arguments, self.replicas, self._new_context).call(arguments)
 
     def load(self, storage: VariableStorage) -> dict[int, list[jax.Array]]:
         """What each local replica holds of a Variable."""

@@ -6,34 +6,31 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend import core as jex
 
 from replicax import jaxprs
-from replicax.core import arrays
+from replicax.core import arrays, jax_compat
 from replicax.core.arrays import Shape
 from replicax.core.context import new_trace_key
 from replicax.core.mesh import ReplicaMesh
+from replicax.core.shape_assignment import TracedAssignment
 from replicax.tracing.trace import Trace
 from replicax.tracing.uneven.empty_replicas import EmptyReplicaAids
 from replicax.tracing.uneven.merging import Branching, Merger
 from replicax.variables.trace_state import TraceState, active_trace
 
-LengthsOnReplicas = Callable[[int], tuple[int, ...]]
-# Traces the step for one replica's avals.
-Recorder = Callable[[Sequence[Any], LengthsOnReplicas], Trace]
+# From a length in one class's trace to the same length in each class's.
+LengthsInClasses = Callable[[int], tuple[int, ...]]
+# Traces the step for one class's avals.
+Recorder = Callable[[Sequence[Any], LengthsInClasses], Trace]
 
 
 class ShapeClasses:
-    """The distinct argument types among the replicas, largest first."""
+    """The distinct argument types among the replicas, largest first. The assignment is the last."""
 
-    def __init__(self, avals_by_replica: Sequence[tuple[Any, ...]]) -> None:
-        self.avals = sorted(
-            dict.fromkeys(avals_by_replica), key=lambda row: -sum(aval.size for aval in row)
-        )
-        number = {row: i for i, row in enumerate(self.avals)}
-        self.of_replica = [number[row] for row in avals_by_replica]
+    def __init__(self, avals: Sequence[tuple[Any, ...]], assignment: TracedAssignment) -> None:
+        self.avals, self.assignment, self.of_replica = avals, assignment, assignment.of_replica
         lengths = zip(*([n for aval in row for n in aval.shape] for row in self.avals))
         self.rows: tuple[int, ...] = next(each for each in lengths if len(set(each)) > 1)
         self.is_empty = [
@@ -58,7 +55,7 @@ class _Attempt:
         self._assumed: list[list[int]] = []
         self.outcome: Any = None
 
-    def lengths_on_replicas(self, length: int) -> tuple[int, ...]:
+    def lengths_in_classes(self, length: int) -> tuple[int, ...]:
         # A second call of a `jax.jit` around this may have the same shapes here, but not elsewhere.
         active_trace().exits.enter_context(new_trace_key())
         self.lengths.append(length)
@@ -66,7 +63,7 @@ class _Attempt:
         per_row, extra = divmod(length, rows[self._index] or 1)
         guesses = [length if extra else per_row * count for count in rows]
         self._assumed.append(self._best_known(site, guesses))
-        return tuple(self._assumed[-1][index] for index in self._classes.of_replica)
+        return tuple(self._assumed[-1])
 
     def _best_known(self, site: int, guesses: Sequence[int]) -> list[int]:
         return [
@@ -87,7 +84,7 @@ def _trace_each(record: Recorder, classes: ShapeClasses) -> list[Trace]:
             for index in stale:
                 attempt = attempts[index] = _Attempt(index, classes, attempts)
                 try:
-                    attempt.outcome = record(classes.avals[index], attempt.lengths_on_replicas)
+                    attempt.outcome = record(classes.avals[index], attempt.lengths_in_classes)
                 except Exception as error:
                     attempt.outcome = error
     for index, attempt in enumerate(attempts):
@@ -96,10 +93,29 @@ def _trace_each(record: Recorder, classes: ShapeClasses) -> list[Trace]:
     return [attempt.outcome for attempt in attempts]
 
 
+def _holds_tracers(trace: Trace) -> bool:
+    bodies = (x for eqn in jaxprs.all_equations(trace.jaxpr) for x in jaxprs.nested_jaxprs(eqn))
+    return any(isinstance(x, jax.core.Tracer) for y in bodies for x in jax_compat.open_jaxpr(y)[1])
+
+
+def _trace_all(record: Recorder, classes: ShapeClasses) -> list[Trace]:
+    """JAX cannot let every function close over the assignment: a custom derivative may not."""
+    assignment = classes.assignment
+    try:
+        traces = _trace_each(record, classes)
+        if not (assignment.is_read and any(map(_holds_tracers, traces))):
+            return traces
+    except Exception:
+        if not assignment.is_read:
+            raise
+    assignment.may_be_read = False
+    return _trace_each(record, classes)
+
+
 def _explained(error: Exception, classes: ShapeClasses, index: int) -> Exception:
     replica = classes.of_replica.index(index)
     if not classes.is_empty[index]:
-        shapes = ", ".join(aval.str_short() for aval in classes.avals[index])
+        shapes = ", ".join(aval.str_short() for aval in classes.avals[index][:-1])
         error.add_note(f"The replicas' shapes differ. This is replica {replica}, with {shapes}.")
         return error
     explained = ValueError(
@@ -168,15 +184,15 @@ def uses_pmean(trace: Trace, replicas: ReplicaMesh) -> bool:
 
 def trace_uneven(
     record: Recorder, classes: ShapeClasses, replicas: ReplicaMesh
-) -> tuple[Trace, list[list[Shape]]]:
-    """One trace on padded arguments and results, and each result's shape on each replica."""
-    traces = _trace_each(record, classes)
+) -> tuple[Trace, list[tuple[Shape, ...]]]:
+    """One trace on padded arguments and results, and each result's shape in each class."""
+    traces = _trace_all(record, classes)
     _require_same_results(traces, classes.labels)
     storages = tuple(dict.fromkeys(storage for trace in traces for storage in trace.storages))
     written = tuple(dict.fromkeys(storage for trace in traces for storage in trace.written))
 
     def merged(*args: Any) -> list[Any]:
-        index = jnp.asarray(classes.of_replica)[lax.axis_index(replicas.axis_name)]
+        index = lax.dynamic_index_in_dim(args[-1], lax.axis_index(replicas.axis_name), 0, False)
         merger = Merger(Branching(index, classes.labels, replicas.axes))
         trace_state, state = TraceState(replicas, is_step=True), {}
         for storage in storages:
@@ -197,6 +213,7 @@ def trace_uneven(
         )
         for each in zip(*classes.avals)
     ]
-    trace = Trace(jax.make_jaxpr(merged)(*padded), traces[0].results, storages, written)
+    jaxpr = jax.make_jaxpr(merged)(*padded)
+    trace = Trace(jaxpr, traces[0].results, storages, written, assignment=classes.assignment)
     result_avals = zip(*(t.split_outputs(t.jaxpr.out_avals)[0] for t in traces))
-    return trace, [[each[i].shape for i in classes.of_replica] for each in result_avals]
+    return trace, [tuple(aval.shape for aval in each) for each in result_avals]

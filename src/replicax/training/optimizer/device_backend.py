@@ -13,6 +13,7 @@ from replicax.training.optimizer.update import apply_update
 from replicax.variables import conversions
 from replicax.variables.device_storage import DeviceStorage
 from replicax.variables.owner import current_owner
+from replicax.variables.pack_sharing import share_packs
 from replicax.variables.storage import state_lock
 from replicax.variables.variable import Variable
 
@@ -31,7 +32,9 @@ class DeviceUpdateBackend(UpdateBackend):
         def compute() -> list[jax.Array]:
             with state_lock:
                 padded = parameters.select([_padded(source, storage) for source in sources])
-                return conversions.computed(from_padded, storage, padded)
+                state = conversions.computed(from_padded, storage, padded)
+                share_packs(sources, is_trained=True)
+                return state
 
         def from_padded(padded: Sequence[Any]) -> list[Any]:
             shapes = (layout.shape for layout in parameters.layouts())

@@ -5,9 +5,11 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from replicax.collectives import ops
 from replicax.collectives.group import Group
+from replicax.core import arrays
 from replicax.core.mesh import ReplicaMesh
-from replicax.strategies.replica_context import gather_rows
+from replicax.strategies.replica_context import distinct_lengths
 from replicax.training.optimizer.partitioning import LocalShard
 from replicax.variables import rows, shard_ops
 from replicax.variables.embedding import IndexedSlices
@@ -25,9 +27,12 @@ class Rows:
 
 
 def summed_rows(slices: IndexedSlices, group: Group) -> Rows:
-    values, ids = (
-        gather_rows(x, group, 0, "apply_gradients") for x in (slices.values, slices.indices)
-    )
+    # With spare places, the program does not depend on which replica has how many rows.
+    values, ids = slices.values, slices.indices
+    longest = max(distinct_lengths(ids))
+    values = arrays.pad_to(values, (longest, *values.shape[1:]))
+    ids = jnp.pad(ids, (0, longest - len(ids)), constant_values=-1) if longest > len(ids) else ids
+    values, ids = ops.all_gather(values, group), ops.all_gather(ids, group)
     if not len(ids):
         return Rows(ids, values)
     ids = jnp.where(ids < 0, _NO_ROW, ids)
