@@ -77,6 +77,17 @@ def test_an_abstract_nnx_model_takes_an_index_of_separate_layers_and_gives_them_
     assert_same(load_file(tmp_path / "out" / "model.safetensors"), want)
 
 
+def test_a_large_shard_is_mapped_a_few_rows_at_a_time(file, monkeypatch):
+    monkeypatch.setattr("replicax.checkpoints.safetensors_files._MAPPED_BYTES", 2 * TABLE[0].nbytes)
+    table = np.vstack([TABLE, -TABLE])
+    save_file({"table": table}, file)
+    placed = strategy_with({"table": P("model")}).place({"table": np.zeros_like(table)})
+    rows, view = [], FileArray.view
+    monkeypatch.setattr(FileArray, "view", lambda x, at: rows.append(at[0].start) or view(x, at))
+    assert_same(rx.load_safetensors(file, placed), {"table": table})
+    assert sorted(rows) == [0, 2, 4, 5, 7, 9]
+
+
 def test_plain_trees_keep_their_kinds_of_arrays(file):
     def tree(n):
         small = np.full(3, n, jnp.float8_e4m3fn)
@@ -107,6 +118,15 @@ def test_keys_that_do_not_fit_raise_by_name_or_are_skipped(file):
     assert_same(weights.numpy(), old | {"good": TABLE})
     loaded = rx.load_safetensors(file, (-TABLE, -TABLE), rename={"good": "1"}, partial=True).tree
     assert_same(loaded, (-TABLE, TABLE))
+    shapes = variable(strategy_with({}), jax.eval_shape(lambda: {"good": TABLE, "head": TABLE}))
+    with pytest.raises(ValueError, match=r"\['head'\] would have no value"):
+        rx.load_safetensors(file, shapes, partial=True)
+
+
+@pytest.mark.parametrize("name", ["model", "SmolLM2-1.7B", "llama-3.1-8b", "run.best/"])
+def test_a_new_folder_may_have_a_dot_in_its_name(tmp_path, name):
+    rx.save_safetensors(f"{tmp_path}/{name}", {"table": TABLE})
+    assert_same(load_file(tmp_path / name / "model.safetensors"), {"table": TABLE})
 
 
 def test_bad_files_and_arguments_change_nothing(file):

@@ -53,3 +53,11 @@ def test_each_host_loads_its_padded_shards_and_a_failure_reaches_all(two_hosts, 
         return unchanged, load_file(tmp_path / "again.safetensors")["w"].tolist()
 
     assert two_hosts(work) == [(True, table.tolist())] * 2
+
+
+def test_every_host_can_explain_another_mesh(two_hosts):
+    def work(_):
+        strategy = rx.MultiWorkerMirroredStrategy()
+        return rx.explain(strategy, lambda: 0.0, mesh={"data": 2, "model": -1}).num_replicas
+
+    assert two_hosts(work) == [2, 2]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax.sharding import PartitionSpec as P
-from tools import assert_close, mirrored
+from tools import assert_close, mirrored, variable
 
 import replicax as rx
 
@@ -91,9 +91,31 @@ def test_bad_input():
         )
 
 
+def test_a_layer_reads_a_variable():
+    strategy = rx.MirroredStrategy(mesh={"data": -1, "stage": 2})
+    gain = variable(strategy, 2.0)
+
+    @strategy.jit
+    def step(w, x):
+        return rx.pipeline(lambda x, w: x * w + gain.value, w, x, axis="stage", microbatches=2)
+
+    assert step(np.float32([3, 5]), np.float32([0, 1, 2])).tolist() == [12, 27, 42]
+
+
 def test_a_layer_that_would_differ_from_one_device_is_reported():
-    with pytest.raises(UserWarning, match="combines rows.*test_pipeline.py"):
-        trace(staged(), lambda x, p: x - x.mean(axis=0, keepdims=True))
+    for mixing in (
+        lambda x, p: x - x.mean(axis=0, keepdims=True),
+        lambda x, p: x @ x.T @ x,
+        lambda x, p: x * (jnp.cumsum(x > 0, axis=0) <= len(x) // 2),  # An expert's capacity.
+    ):
+        with pytest.raises(UserWarning, match="combines rows.*test_pipeline.py"):
+            trace(staged(), mixing)
+    with pytest.raises(UserWarning, match="from one random key, at .*test_pipeline.py"):
+        trace(staged(), lambda x, p: x * jax.random.bernoulli(jax.random.key(0), 0.5, x.shape))
+    with pytest.raises(StopIteration):
+        trace(staged(), lambda x, p: jnp.cumsum(x, axis=1))
+    with pytest.raises(StopIteration):
+        trace(staged(), lambda x, p: x - x.mean(), microbatches=1)
 
     def counting(x, count):
         count[...] += 1

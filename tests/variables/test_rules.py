@@ -96,6 +96,8 @@ def test_a_rule_that_matches_nothing_is_reported_once_all_variables_are_made():
         with_rules({"kernal": P("data")}).place(types(kernel=(8,)))
     with pytest.warns(UserWarning, match="kernal"):
         variable(strategy, types(kernel=(8,)), partitioner=rx.RulePartitioner({"kernal": P()}))
+    with pytest.warns(UserWarning, match="kernal"):
+        with_rules({"kernel": rx.RulePartitioner({"kernal": P()})}).place(types(kernel=(8,)))
 
 
 def test_a_variable_pads_where_place_has_to_warn():

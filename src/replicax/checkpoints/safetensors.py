@@ -103,13 +103,14 @@ def save_safetensors(
     On several hosts, all must call it, and the chief writes. The state of `nnx.Rngs` is left out.
 
     Args:
-        path: The file. A folder, or a path with no suffix, gets a "model.safetensors".
+        path: The file. A folder, or a path with no suffix of letters, gets a "model.safetensors".
         variable_or_tree: A Variable, an NNX object or a pytree. Keys are as in "layers.0.kernel".
         unstack: Paths of stacked layers, to store layer by layer. With "model.layers", the array
             "model.layers.w" becomes "model.layers.0.w", "model.layers.1.w" and so on.
     """
     file, tree = files.local_path(path), _opened(variable_or_tree)
-    if file.is_dir() or not file.suffix:
+    # A model's name often has a version in it, as in "SmolLM2-1.7B", which is no suffix.
+    if file.is_dir() or os.fspath(path).endswith("/") or not file.suffix[1:].isalpha():
         file /= files.SINGLE_FILE
     types = tree.types()
     # The widest dtypes come first, as in the package's own files, so that all are aligned.
@@ -201,10 +202,9 @@ def _read(
     values = np.empty([span.stop - span.start for span in region], dtype)
     targets = [values[i, ...] for i in range(len(values))] if is_stack else [values]
     for target, part in zip(targets, parts[region[0]] if is_stack else parts):
-        view = part.view(region[1:] if is_stack else region)
-        if view.dtype != dtype and view.dtype.kind in "iu" and dtype.kind in "iu":
-            view = arrays.as_array(view, repr(key), dtype)  # It refuses what would wrap round.
-        target[...] = view
+        for at, view in part.views(region[1:] if is_stack else region):
+            may_wrap = view.dtype != dtype and view.dtype.kind in "iu" and dtype.kind in "iu"
+            target[at] = arrays.as_array(view, repr(key), dtype) if may_wrap else view
     return values
 
 

@@ -11,6 +11,7 @@ import os
 import pathlib
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
+from types import EllipsisType
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -22,6 +23,7 @@ from replicax.variables.storage import Region
 SINGLE_FILE = "model.safetensors"
 _INDEX_ENDING = ".safetensors.index.json"
 _LENGTH_BYTES = 8  # A file starts with the length of its JSON header.
+_MAPPED_BYTES = 4 << 20
 
 _NAMES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64", "F8_E4M3": "float8_e4m3fn"}
 _NAMES |= {"F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
@@ -48,6 +50,25 @@ class FileArray(NamedTuple):
         flat = np.memmap(self.file, self.dtype, "r", self.offset, (math.prod(self.shape),))
         whole = np.asarray(flat).reshape(self.shape)
         return whole[region] if region else whole
+
+    def views(self, region: Region) -> Iterator[tuple[slice | EllipsisType, np.ndarray]]:
+        """A few of the region's rows at a time, with their place in it.
+
+        Pages count as the process's memory for as long as they are mapped.
+        """
+        if not region:
+            yield ..., self.view(region)
+            return
+        first, rest = region[0].start, region[1:]
+        shape = region[0].stop - first, *self.shape[1:]
+        for start, stop in row_spans(shape, self.dtype, _MAPPED_BYTES):
+            yield slice(start, stop), self.view((slice(first + start, first + stop), *rest))
+
+
+def row_spans(shape: Shape, dtype: np.dtype, most_bytes: int) -> Iterator[tuple[int, int]]:
+    """Cuts axis 0 into spans of at most `most_bytes`, or of one row."""
+    rows = max(1, most_bytes // max(1, math.prod(shape[1:]) * dtype.itemsize))
+    return ((start, min(start + rows, shape[0])) for start in range(0, shape[0], rows))
 
 
 def local_path(path: str | os.PathLike[str]) -> pathlib.Path:

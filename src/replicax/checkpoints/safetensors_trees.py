@@ -3,7 +3,6 @@
 import abc
 import collections
 import functools
-import math
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
@@ -12,6 +11,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import KeyPath
 
+from replicax.checkpoints.safetensors_files import row_spans
 from replicax.core import arrays, nnx_graph
 from replicax.core.array_paths import without_box_keys
 from replicax.core.arrays import Shape
@@ -75,6 +75,12 @@ class _VariableArrays(KeyedArrays):
             return storage.load(lambda wanted: (readers[i](at) for i, at in wanted))  # type: ignore[misc]
         # A storage loads all its arrays. On devices the skipped ones are put back afterwards.
         on_devices = storage if isinstance(storage, BufferStorage) else None
+        if on_devices and not on_devices.has_value and on_devices.deferred is None:
+            raise ValueError(
+                f"{self._variable.name} was made from shapes alone, so the skipped keys "
+                f"{[self.keys[i] for i in skipped]!s:.200} would have no value. Give it an initial "
+                "value, or keep those arrays in a Variable of their own."
+            )
         old: Any = on_devices.lend() if on_devices else storage.snapshot(self.hosts, 0)
 
         def read(i: int, region: Region) -> np.ndarray:
@@ -221,14 +227,11 @@ def _parts(array: Any, shape: Shape) -> Iterator[np.ndarray]:
             yield whole
         else:  # Row by row, since cropping all at once would copy it.
             cropped = whole[tuple(map(slice, shape))]
-            yield from (cropped[start:stop] for start, stop in _spans(shape, array.dtype, 1 << 20))
+            yield from (
+                cropped[start:stop] for start, stop in row_spans(shape, array.dtype, 1 << 20)
+            )
     else:
         everywhere = NamedSharding(array.sharding.mesh, PartitionSpec())  # type: ignore[attr-defined]
         gather = jax.jit(jax.lax.slice, static_argnums=(1, 2), out_shardings=everywhere)
-        for start, stop in _spans(shape, array.dtype, _GATHERED_BYTES):
+        for start, stop in row_spans(shape, array.dtype, _GATHERED_BYTES):
             yield np.asarray(gather(array, (start, *[0] * len(shape[1:])), (stop, *shape[1:])))
-
-
-def _spans(shape: Shape, dtype: np.dtype, most_bytes: int) -> Iterator[tuple[int, int]]:
-    rows = max(1, most_bytes // max(1, math.prod(shape[1:]) * dtype.itemsize))
-    return ((start, min(start + rows, shape[0])) for start in range(0, shape[0], rows))

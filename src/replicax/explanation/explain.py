@@ -60,12 +60,11 @@ def explain(
             f"`explain` is for synchronous strategies, but got {strategy!r}. A worker runs the "
             "step as `rx.OneDeviceStrategy` does, so explain it under that."
         )
-    if topology is None and mesh is None:
-        program = program_on(None, strategy, fn, args)
-        device = strategy.extended.worker_devices[0]
-    else:
+    pod, device = None, strategy.extended.worker_devices[0]  # A host can ask only its own.
+    if topology is not None or mesh is not None:
         pod = pods.replicas_for(topology, mesh, strategy._replicas)
-        program, device = program_on(pod, strategy, fn, args), pod.grid.flat[0]
+        device = device if topology is None else pod.grid.flat[0]
+    program = program_on(pod, strategy, fn, args)
     return _report(function_name(fn), program, pods.capacity_bytes(device, topology is None))
 
 

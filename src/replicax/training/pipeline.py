@@ -4,18 +4,21 @@ All stages run in one `vmap` whose axis is sharded over the stage axis, and a `j
 hands each microbatch on. So the compiler writes the communication, and `jax.grad` the way back.
 """
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import core as jex
 
 from replicax import jaxprs
 from replicax.core import arrays, jax_compat
 from replicax.core.context import warn
 from replicax.core.counts import require_count
+from replicax.jaxprs.equations import Atom
 from replicax.tracing.global_view.rows import constrained
 
 _X = TypeVar("_X")
@@ -156,15 +159,15 @@ def _in_stages(flat: _FlatLayer, axis: str, stages: int, microbatches: int) -> _
 
     feed = [_cut(x, microbatches, idle_turns=stages - 1) for x in flat.rows]
     first, one_layer = [x[0] for x in feed], [x[0] for x in flat.params]
-    _warn_if_rows_mix(flat, one_layer)
-    # What the layer closes over becomes an argument, so that its gradient can be masked too.
-    layer, shared = jax.closure_convert(lambda rows, params: flat(rows, params), first, one_layer)
+    if microbatches > 1:
+        _warn_if_rows_mix(flat, one_layer)
+    layer, shared = _with_closure_as_argument(flat, first, one_layer)
     per_stage = flat.num_layers // stages
     stacks = on_stages([x.reshape(stages, per_stage, *x.shape[1:]) for x in flat.params])
     weights = stacks, for_each_stage(shared)
 
     def stage(rows: _Arrays, stack: _Arrays, shared: _Arrays) -> _Arrays:
-        return lax.scan(lambda rows, params: (layer(rows, params, *shared), None), rows, stack)[0]
+        return lax.scan(lambda rows, params: (layer(rows, params, shared), None), rows, stack)[0]
 
     def turn(held: _Arrays, inputs: tuple[jax.Array, _Arrays]) -> tuple[_Arrays, _Arrays]:
         number, entering = inputs
@@ -183,6 +186,21 @@ def _in_stages(flat: _FlatLayer, axis: str, stages: int, microbatches: int) -> _
     start = for_each_stage(lax.stop_gradient(first))
     _, outputs = lax.scan(turn, start, (jnp.arange(microbatches + stages - 1), feed))
     return [_joined(x[stages - 1 :, -1], flat.num_rows) for x in outputs]
+
+
+def _with_closure_as_argument(
+    flat: _FlatLayer, rows: _Arrays, params: _Arrays
+) -> tuple[Callable[[_Arrays, _Arrays, _Arrays], _Arrays], _Arrays]:
+    """The layer, and the arrays that it closed over and now takes, to mask their gradients too."""
+    layer, closure = jax.closure_convert(lambda rows, params: flat(rows, params), rows, params)
+    # A Variable that the layer reads is a reference, which all stages share.
+    is_array = [isinstance(jax.typeof(x), jax.core.ShapedArray) for x in closure]
+
+    def call(rows: _Arrays, params: _Arrays, shared: _Arrays) -> _Arrays:
+        given = iter(shared)
+        return layer(rows, params, *(next(given) if a else x for x, a in zip(closure, is_array)))
+
+    return call, list(itertools.compress(closure, is_array))
 
 
 def _cut(x: jax.Array, microbatches: int, idle_turns: int) -> jax.Array:
@@ -225,9 +243,9 @@ def _mask_tangent(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 
 
 def _warn_if_rows_mix(flat: _FlatLayer, one_layer: _Arrays) -> None:
-    """Looks for a float that is computed from the rows, but does not grow with their number."""
+    """Traces the layer for two row counts: an axis whose length differs holds rows."""
 
-    def traced(count: int) -> list[Any]:
+    def traced(count: int) -> list[jex.JaxprEqn]:
         rows = [jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype) for x in flat.rows]
         return list(jaxprs.all_equations(jax.make_jaxpr(lambda x: flat(x, one_layer))(rows)))
 
@@ -235,16 +253,31 @@ def _warn_if_rows_mix(flat: _FlatLayer, one_layer: _Arrays) -> None:
         pairs = list(zip(traced(2), traced(3), strict=True))
     except (TypeError, ValueError):  # The layer takes only some counts, or has a fault of its own.
         return
+    line = ""
     for eqn, other in pairs:
-        inputs, outputs = (
-            [jaxprs.shape_of(a) != jaxprs.shape_of(b) for a, b in zip(ours, theirs)]
-            for ours, theirs in ((eqn.invars, other.invars), (eqn.outvars, other.outvars))
-        )
-        is_float = any(arrays.is_inexact(jaxprs.type_of(x).dtype) for x in eqn.outvars)
-        if any(inputs) and not any(outputs) and is_float:
+        # Inside one of JAX's own compiled functions, the line is that of the call before.
+        name, line = eqn.primitive.name, jax_compat.source_line(eqn) or line
+        before, after = _row_axes(eqn.invars, other.invars), _row_axes(eqn.outvars, other.outvars)
+        if name == "random_bits" and after and not before:
             warn(
-                f"The layer of `pipeline` combines rows, with `{eqn.primitive.name}` at "
-                f"{jax_compat.source_line(eqn)}. It sees one microbatch at a time, so the result "
-                "may differ from one device's. Keep such a layer outside the pipeline."
+                f"The layer of `pipeline` draws for all its rows from one random key, at {line}, "
+                "so every microbatch gets the same numbers. Pass a key for each row inside `x`."
             )
             return
+        # Whole numbers are spared, since a mixture of experts counts its rows to sort them.
+        is_float = any(arrays.is_inexact(jaxprs.type_of(x).dtype) for x in eqn.outvars)
+        is_running_total = name.startswith("cum") and eqn.params.get("axis") in before
+        if is_running_total or (is_float and len(after) < len(before)):
+            warn(
+                f"The layer of `pipeline` combines rows, with `{name}` at {line}. It sees one "
+                "microbatch at a time, so the result may differ from one device's. Keep such a "
+                "layer outside the pipeline."
+            )
+            return
+
+
+def _row_axes(ours: Sequence[Atom], theirs: Sequence[Atom]) -> list[int]:
+    """The axes whose lengths differ between the traces, of the value that has most of them."""
+    shapes = (zip(jaxprs.shape_of(a), jaxprs.shape_of(b)) for a, b in zip(ours, theirs))
+    differing = ([axis for axis, (m, n) in enumerate(lengths) if m != n] for lengths in shapes)
+    return max(differing, key=len, default=[])

@@ -86,6 +86,9 @@ class RulePartitioner(PathPartitioner):
                 f"remove them. The first paths are {self._first_paths}. That of a Variable of one "
                 "array is its `name`."
             )
+        for target in (*(target for _, target in self._rules), self._otherwise):
+            if isinstance(target, PathPartitioner):
+                target._report_unused()
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:
