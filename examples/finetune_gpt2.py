@@ -6,15 +6,15 @@
 Run it again to go on from the last checkpoint. SIGTERM saves one and exits.
 """
 
-import argparse
-import pathlib
 import sys
 
+import finetuning
 import gpt2
 import grain
 import jax
 import numpy as np
 import optax
+from finetuning import positive
 
 import replicax as rx
 
@@ -72,7 +72,7 @@ def read_batches(args, config, tokenizer):
     """The text as batches of token windows, shuffled anew in each epoch."""
     if args.length > config["n_positions"]:
         sys.exit(f"--length is {args.length}, but the model takes {config['n_positions']} tokens.")
-    tokens = np.array(tokenizer.encode(args.text.read_text("utf-8-sig")).ids, np.int32)
+    tokens = finetuning.read_tokens(args.text, tokenizer)
     starts = range(0, len(tokens) - args.length, args.length)
     if len(starts) * args.epochs < args.batch_size * args.accumulate:
         sys.exit(
@@ -83,33 +83,13 @@ def read_batches(args, config, tokenizer):
     return windows.shuffle(seed=0).repeat(args.epochs).batch(args.batch_size)
 
 
-def positive(text):
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, but is {text}")
-    return int(text)
-
-
 def parse_arguments(argv):
-    parser = argparse.ArgumentParser(
-        description=__doc__.splitlines()[0], formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    parser = finetuning.common_parser(__doc__, model="distilbert/distilgpt2", output="runs/gpt2")
     add = parser.add_argument
-    add("text", type=pathlib.Path, help="a UTF-8 text file")
-    add("--output", type=pathlib.Path, default="runs/gpt2", help="a folder that all hosts share")
-    add("--model", default="distilbert/distilgpt2", help="a GPT-2 on the hub, or a folder")
-    add("--length", type=positive, default=128, help="tokens in a row")
-    add("--batch-size", type=positive, default=8, help="rows in a batch, over all replicas")
     add("--accumulate", type=positive, default=2, help="batches in a step")
     add("--epochs", type=positive, default=1, help="passes over the text")
-    add("--steps", type=positive, help="stop after this many steps")
-    add("--learning-rate", type=float, default=5e-5, help="the peak of the schedule")
-    add("--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="to compute in")
     add("--save-every", type=positive, default=100, help="steps between checkpoints")
-    add("--cpu-devices", type=positive, help="replicas to simulate where there is no accelerator")
-    args = parser.parse_args(argv)
-    if not args.text.is_file():
-        parser.error(f"{args.text} is not a file")
-    return args
+    return parser.parse_args(argv)
 
 
 if __name__ == "__main__":

@@ -9,21 +9,19 @@ The model and its step, in llama.py, know nothing of the mesh.
 import argparse
 import functools
 import json
-import pathlib
 import sys
 
-import huggingface_hub
+import finetuning
 import llama
 import numpy as np
 import optax
-import tokenizers
+from finetuning import positive
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import replicax as rx
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FILES = ("config.json", "tokenizer.json", "model.safetensors")
 AXES = {"data": -1, "stage": 1, "sequence": 1, "model": 1}
 
 # An axis of size 1 shards nothing, so these rules serve every mesh.
@@ -59,9 +57,9 @@ def main(argv=None):
     strategy = make_strategy(args.mesh)
     is_chief = strategy.extended.should_save_summary
 
-    source = fetch(args.model)
+    source = finetuning.fetch(args.model)
     config = read_config(source)
-    batches = read_batches(args, read_tokenizer(source))
+    batches = read_batches(args, finetuning.read_tokenizer(source))
     model = load_model(strategy, source, config, args.dtype)
     update = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(args.learning_rate))
     optimizer = strategy.place(nnx.Optimizer(model, update, wrt=nnx.Param))
@@ -74,17 +72,8 @@ def main(argv=None):
 
     rx.save_safetensors(args.output / "model.safetensors", {"model": model}, unstack="model.layers")
     if is_chief:
-        for file in ("config.json", "tokenizer.json"):
-            (args.output / file).write_bytes((source / file).read_bytes())
+        finetuning.copy_settings(source, args.output)
         print(f"wrote {args.output}")
-
-
-def fetch(name):
-    """The folder of a model: `name` itself, or a download from the Hugging Face hub."""
-    if pathlib.Path(name).is_dir():
-        return pathlib.Path(name)
-    paths = [huggingface_hub.hf_hub_download(name, file) for file in FILES]
-    return pathlib.Path(paths[0]).parent
 
 
 def read_config(folder):
@@ -97,14 +86,9 @@ def read_config(folder):
     return config
 
 
-def read_tokenizer(folder):
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From version 1.0.
-
-
 def read_batches(args, tokenizer):
     """One pass over the text, in shuffled windows. The last batch may be short."""
-    tokens = np.array(tokenizer.encode(args.text.read_text("utf-8-sig")).ids, np.int32)
+    tokens = finetuning.read_tokens(args.text, tokenizer)
     starts = np.random.default_rng(0).permutation(range(0, len(tokens) - args.length, args.length))
     if not len(starts):
         sys.exit(f"{args.text} has only {len(tokens)} tokens. Give more text, or lower --length.")
@@ -119,32 +103,12 @@ def mesh_sizes(text):
     return {name: int(size) for name, size in pairs}
 
 
-def positive(text):
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, but is {text}")
-    return int(text)
-
-
 def parse_arguments(argv):
-    parser = argparse.ArgumentParser(
-        description=__doc__.splitlines()[0], formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    parser = finetuning.common_parser(__doc__, model=MODEL, output="runs/smollm2")
     add = parser.add_argument
-    add("text", type=pathlib.Path, help="a UTF-8 text file")
     add("--mesh", type=mesh_sizes, default="data=-1", help=f"sizes for some of {list(AXES)}")
-    add("--output", type=pathlib.Path, default="runs/smollm2", help="the folder for the result")
-    add("--model", default=MODEL, help="a SmolLM2 on the hub, or a folder")
-    add("--length", type=positive, default=128, help="tokens in a row")
-    add("--batch-size", type=positive, default=8, help="rows in a batch, over all replicas")
     add("--microbatches", type=positive, default=4, help="parts of a batch, with several stages")
-    add("--steps", type=positive, help="stop after this many steps")
-    add("--learning-rate", type=float, default=5e-5, help="for AdamW")
-    add("--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="to compute in")
-    add("--cpu-devices", type=positive, help="devices to simulate where there is no accelerator")
-    args = parser.parse_args(argv)
-    if not args.text.is_file():
-        parser.error(f"{args.text} is not a file")
-    return args
+    return parser.parse_args(argv)
 
 
 if __name__ == "__main__":

@@ -6,27 +6,16 @@ code takes whole weights and the `.local` of a sharded Variable.
 
 import functools
 import json
-import pathlib
-import shutil
 
-import huggingface_hub
+import finetuning
 import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
-import tokenizers
 
 import replicax as rx
 
-FILES = ("config.json", "tokenizer.json", "model.safetensors")
-
-
-def fetch(name):
-    """The folder of a model: `name` itself, or a download from the Hugging Face hub."""
-    if pathlib.Path(name).is_dir():
-        return pathlib.Path(name)
-    paths = [huggingface_hub.hf_hub_download(name, file) for file in FILES]
-    return pathlib.Path(paths[0]).parent
+fetch = finetuning.fetch
 
 
 def load(folder):
@@ -41,10 +30,7 @@ def load(folder):
         for name in names
         if name not in ("attn.bias", "attn.masked_bias")  # Causal masks, not weights.
     }
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    if hasattr(tokenizer, "compile"):  # From version 1.0 of `tokenizers`.
-        tokenizer = tokenizer.compile()
-    return config, tokenizer, weights
+    return config, finetuning.read_tokenizer(folder), weights
 
 
 def export(weights, source, folder):
@@ -55,8 +41,7 @@ def export(weights, source, folder):
     folder.mkdir(parents=True, exist_ok=True)
     stored = {f"transformer.{k}": np.ascontiguousarray(v) for k, v in stored.items()}
     safetensors.numpy.save_file(stored, folder / "model.safetensors", {"format": "pt"})
-    for file in ("config.json", "tokenizer.json"):
-        shutil.copyfile(source / file, folder / file)
+    finetuning.copy_settings(source, folder)
 
 
 def logits(weights, tokens, config, dtype=jnp.float32):
