@@ -80,7 +80,7 @@ def local_path(path: str | os.PathLike[str]) -> pathlib.Path:
 def list_arrays(path: pathlib.Path) -> dict[str, FileArray]:
     """The arrays of one file, of an index, or of a folder that has either."""
     file = _main_file(path) if path.is_dir() else path
-    if file.suffix != ".json":
+    if file.suffix.lower() != ".json":
         return _arrays_in(file)
     places = _read_index(file)
     listed = {name: _arrays_in(file.parent / name) for name in sorted(set(places.values()))}

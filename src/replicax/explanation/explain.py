@@ -15,6 +15,7 @@ from replicax.explanation.hlo import HloModule
 from replicax.explanation.report import Report
 from replicax.explanation.traffic import collectives_of, compiled_collectives
 from replicax.strategies.base import Strategy
+from replicax.strategies.jit_loops import jit_step_of
 from replicax.tracing.cache import function_name
 from replicax.tracing.program import Program
 from replicax.training.optimizer.backend import UpdateBackendFactory
@@ -65,7 +66,8 @@ def explain(
         pod = pods.replicas_for(topology, mesh, strategy._replicas)
         device = device if topology is None else pod.grid.flat[0]
     program = program_on(pod, strategy, fn, args)
-    return _report(function_name(fn), program, pods.capacity_bytes(device, topology is None))
+    name = function_name(fn if (step := jit_step_of(fn)) is None else step.fn)
+    return _report(name, program, pods.capacity_bytes(device, topology is None))
 
 
 def _bytes_per_device(types: Any) -> int:
