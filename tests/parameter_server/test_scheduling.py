@@ -172,7 +172,7 @@ def test_an_error_is_raised_once_with_its_traceback_and_cancels_the_queue(alone,
 
 
 def test_schedule_raises_an_earlier_error_once_and_queues_nothing(coordinator, tmp_path):
-    failed = coordinator.schedule(lambda: (time.sleep(0.1), 1 / 0))
+    failed = coordinator.schedule(lambda: 1 / 0)
     coordinator._session.calls.wait(failed._outcome)
     with pytest.raises(ZeroDivisionError):
         coordinator.schedule((tmp_path / "ran").touch)

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import functools
 import threading
-import time
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -16,10 +15,6 @@ from replicax.parameter_server.shipping import Pickled, SharedPickle
 
 MAX_CALLS = 4096
 MAX_ARGUMENT_BYTES = 256 << 20
-# Calls that follow each other this closely are one burst, as from a list comprehension.
-_BURST_GAP_SECONDS = 0.05
-# How long an error may wait for such a burst to end.
-_BURST_GRACE_SECONDS = 0.25
 
 
 @dataclasses.dataclass(slots=True)
@@ -73,18 +68,11 @@ class CallQueue:
         self._nbytes = 0
         self._cause: Exception | None = None
         self._unreported: Exception | None = None
-        self._refused = 0
-        self._failed_at = self._last_put_at = 0.0
         self._fatal: Exception | None = None
 
     def put(self, call: Call) -> None:
         with self._changed:
             self._wait_for(self._has_room)
-            previous, self._last_put_at = self._last_put_at, time.monotonic()
-            if self._unreported and self._may_finish_burst(previous):
-                self._refused += 1
-                self._end(call, self._cancellation())
-                return
             self._raise_any_error()
             self._waiting.append(call)
             self._unfinished.add(call)
@@ -92,19 +80,6 @@ class CallQueue:
             was_empty = len(self._waiting) == 1
         if was_empty:
             self._wake_dispatcher()
-
-    def _may_finish_burst(self, previous_put_at: float) -> bool:
-        """Whether to cancel a call, and leave the error for later.
-
-        A script that queues some calls and then catches errors around `join` would otherwise
-        get them from `schedule` now and then, depending on how fast the workers are.
-        """
-        now = self._last_put_at
-        return (
-            now - previous_put_at < _BURST_GAP_SECONDS
-            and now - self._failed_at < _BURST_GRACE_SECONDS
-            and self._refused < MAX_CALLS
-        )
 
     def join(self) -> None:
         with self._changed:
@@ -175,7 +150,6 @@ class CallQueue:
             if error and generation == self._generation:
                 self._generation += 1
                 self._cause = self._unreported = error
-                self._refused, self._failed_at = 0, time.monotonic()
                 rest += self._waiting
                 self._waiting.clear()
             if generation == self._generation:

@@ -78,7 +78,6 @@ class ClusterCoordinator:
 
         Raises:
             Exception: An earlier call's error that nobody has seen yet; `fn` is then not queued.
-                A tight loop of `schedule` gets a quarter of a second to reach its `join` first.
         """
         call = self._prepare(fn, args, kwargs)
         call.outcome.keep_alive = self
