@@ -2,6 +2,7 @@
 
 import inspect
 
+import jax
 import keras
 import numpy as np
 import pytest
@@ -27,7 +28,11 @@ def test_the_hooks_take_what_the_wrappers_pass():
         assert list(inspect.signature(hook.original).parameters) == names.split(), hook.name
     for hook in compat.SAVERS:
         assert list(inspect.signature(hook.original).parameters)[:2] == ["model", "filepath"]
-    assert all(getattr(hook.owner, hook.name).__wrapped__ is hook.original for hook, _ in HOOKS)
+    for hook, _ in HOOKS:
+        ours, theirs = (
+            getattr(x, "fget", x) for x in (getattr(hook.owner, hook.name), hook.original)
+        )
+        assert ours.__wrapped__ is theirs
 
 
 def test_a_variable_shows_its_creator_and_hands_its_layout_to_its_slots():
@@ -48,6 +53,37 @@ def test_a_variable_shows_its_creator_and_hands_its_layout_to_its_slots():
     keras.src.backend.common.global_state.set_global_attribute("uninitialized_variables", [])
 
 
+def test_a_variables_own_value_and_its_cast():
+    seen = []
+
+    class Spy(keras.layers.Layer):
+        def call(self, x):
+            own = compat.own_value(weight)
+            cast = own is not None and compat.autocast(weight, own).dtype.name
+            seen.append((compat.is_in_stateful_layer(), cast))
+            return x
+
+    layer = Spy(dtype="mixed_float16")
+    weight = layer.add_weight((2,), "zeros")
+    layer(x := np.zeros(2, "f2"))
+    layer.stateless_call([np.ones(2, "f4")], [], x)
+    assert seen == [(True, "float16"), (False, False)] and not compat.is_in_stateful_layer()
+
+
+def test_a_hidden_name_scope_names_no_operation():
+    def lowered(hide):
+        def double(x):
+            scope = compat.MAKE_NAME_SCOPE.owner("some_layer")
+            if hide:
+                compat.hide_from_jax(scope)
+            with scope:
+                return 2 * x
+
+        return jax.jit(double).lower(1.0).as_text(debug_info=True)
+
+    assert "some_layer" in lowered(False) and "some_layer" not in lowered(True)
+
+
 @pytest.mark.slow
 def test_keras_goes_through_the_hooks(tmp_path, monkeypatch):
     reached = set()
@@ -57,7 +93,7 @@ def test_keras_goes_through_the_hooks(tmp_path, monkeypatch):
             reached.add(_hook)
             return _inner(*args, **kwargs)
 
-        if hook.name != "__init__":
+        if hook.name not in ("__init__", "value"):
             monkeypatch.setattr(hook.owner, hook.name, note)
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
     model.compile("sgd", "mse")

@@ -23,6 +23,25 @@ def _train(model, *callbacks):
     return model.fit(*data(), BATCH, 2, verbose=0, callbacks=list(callbacks)).history
 
 
+def _use_parts(scope, path):
+    """Uses weights outside the steps of their own model: in a call, another's loss and a save."""
+    import keras
+    from keras_models import data
+
+    x = data(4)[0]
+    keras.utils.set_random_seed(0)
+    base = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)])
+    base.predict_on_batch(x)
+    with scope():
+        whole = keras.Sequential([keras.Input((4,)), base])
+        teacher = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)])
+    whole.compile(loss=lambda y, predicted: (teacher(y) - predicted) ** 2)
+    results = [whole.test_on_batch(x, x), base.predict_on_batch(x), np.asarray(teacher(x))]
+    teacher.layers[0].enable_lora(4, b_initializer="ones")
+    teacher.save(path)  # The chief adds LoRA's product to the kernel.
+    return [*results, keras.saving.load_model(path).get_weights()[0]]
+
+
 def _job(folder):
     import sys
 
@@ -34,6 +53,8 @@ def _job(folder):
         import keras
         from keras_models import BATCH, classifier, data, state_of
 
+        if host == 0:
+            keras.Sequential()  # From here on, the hosts' models have different names.
         model = classifier(seed=host)  # Only the chief's draws may count.
 
     class Crash(keras.callbacks.Callback):
@@ -45,7 +66,10 @@ def _job(folder):
     best = keras.callbacks.ModelCheckpoint(f"{folder}/{host}/best.keras", "loss", 0, True)
     log = keras.callbacks.CSVLogger(f"{folder}/log.csv", append=True)
     stop = keras.callbacks.EarlyStopping("loss", patience=5, restore_best_weights=True)
-    found["history"] = _train(model, best, log, stop)
+    board = keras.callbacks.TensorBoard(
+        f"{folder}/board", 1, write_images=True, write_steps_per_second=True, update_freq=1
+    )
+    found["history"] = _train(model, best, log, stop, board)
     found["state"], found["best"] = state_of(model), float(best.best)
     found["shard"] = model.weights[0].value.addressable_shards[0].data.shape
     x, y = data()
@@ -58,6 +82,12 @@ def _job(folder):
         model.save(f"{folder}/no such folder/model.keras")
     except OSError as error:
         found["error"] = str(error)
+
+    try:
+        model.export(f"{folder}/exported", format="no such format")
+    except ValueError as error:
+        found["export"] = str(error)
+    found["parts"] = _use_parts(strategy.scope, f"{folder}/0/lora.keras")
 
     with rx.CheckpointManager(f"{folder}/0/managed", {"model": model}) as manager:
         manager.save(1)
@@ -113,8 +143,17 @@ def test_all_hosts_get_one_devices_answer(outcomes):
     assert_close(outcomes[0]["mirrored"], outcomes[1]["mirrored"], 0, 0)
 
 
+def test_sharded_weights_serve_outside_their_models_steps(outcomes, tmp_path):
+    want = _use_parts(contextlib.nullcontext, tmp_path / "lora.keras")
+    for found in outcomes:
+        assert_close(found["parts"], want)
+
+
 def test_the_chief_alone_writes_and_all_can_read_at_once(outcomes, folder):
-    assert sorted(os.listdir(folder)) == ["0", "chief.weights.h5", "log.csv", "model.keras"]
+    assert set(os.listdir(folder)) == {"0", "board", "chief.weights.h5", "log.csv", "model.keras"}
+    (events,) = (folder / "board" / "train").iterdir()
+    assert b"hidden/kernel/image" in events.read_bytes() and b"batch_loss" in events.read_bytes()
+    assert outcomes[1]["export"].startswith("The chief failed to export")
     assert len((folder / "log.csv").read_text().splitlines()) == 3
     for found in outcomes:
         # Keras does not save the seed of a dropout layer.

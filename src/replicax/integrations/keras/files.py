@@ -1,8 +1,9 @@
-"""Has the chief alone write Keras's files: saved models, checkpoints, backups and logs."""
+"""Has the chief alone write Keras's files: saved and exported models, backups and logs."""
 
 import io
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import keras
 
 from replicax.core.hosts import Hosts
 from replicax.integrations.keras import keras_compat, ownership
-from replicax.integrations.keras.gathering import on_chief
+from replicax.integrations.keras.gathering import on_chief, running
 
 
 class _Restores(threading.local):
@@ -18,6 +19,8 @@ class _Restores(threading.local):
 
 
 _restoring = _Restores()
+# The TensorBoard callbacks of a host that is not the chief.
+_silent: weakref.WeakSet[keras.callbacks.TensorBoard] = weakref.WeakSet()
 
 
 def _hosts_of(model: keras.Layer | None) -> Hosts:
@@ -38,6 +41,13 @@ def save(
         keras_compat.sync_variables(model)
     task = f"save a Keras model as a {os.path.splitext(str(filepath))[1] or 'folder'}"
     on_chief(hosts, task, lambda: original(model, filepath, *args, **kwargs))
+
+
+def export(original: Callable[..., None], model: keras.Model, *args: Any, **kwargs: Any) -> None:
+    hosts = _hosts_of(model)
+    if hosts.count > 1:
+        keras_compat.sync_variables(model)
+    on_chief(hosts, "export a Keras model", lambda: original(model, *args, **kwargs))
 
 
 def save_checkpoint(
@@ -89,7 +99,33 @@ def change_file(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def write_log(
-    original: Callable[..., None], callback: keras.callbacks.CSVLogger, *args: Any, **kwargs: Any
+    original: Callable[..., None], callback: keras.callbacks.Callback, *args: Any, **kwargs: Any
 ) -> None:
     hosts = _hosts_of_callback(callback)
-    on_chief(hosts, "run CSVLogger", lambda: original(callback, *args, **kwargs))
+    task = f"run {original.__qualname__}"
+    on_chief(hosts, task, lambda: original(callback, *args, **kwargs))
+
+
+def start_tensorboard(
+    original: Callable[..., None], callback: keras.callbacks.TensorBoard, model: keras.Model
+) -> None:
+    if _hosts_of(model).index == 0:
+        _silent.discard(callback)
+        return original(callback, model)
+    _silent.add(callback)
+    # With these two, `set_model` writes files already.
+    found = callback.write_graph, callback.embeddings_freq
+    callback.write_graph, callback.embeddings_freq = False, 0
+    try:
+        original(callback, model)
+    finally:
+        callback.write_graph, callback.embeddings_freq = found
+
+
+def write_events(
+    original: Callable[..., None], callback: keras.callbacks.TensorBoard, *args: Any, **kwargs: Any
+) -> None:
+    """These events read no weight, so the other hosts need not wait for the chief."""
+    if callback not in _silent:
+        with running(is_alone=True):
+            original(callback, *args, **kwargs)

@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import keras
-from keras.src.backend.common import global_state
+from keras.src.backend.common import global_state, stateless_scope
 from keras.src.backend.jax import trainer
+from keras.src.backend.jax.ops.core import name_scope
 from keras.src.legacy.saving import legacy_h5_format
 from keras.src.random import seed_generator
 from keras.src.saving import saving_lib
@@ -26,14 +27,15 @@ StepFunction: TypeAlias = Callable[[ModelState, Iterator[Any]], tuple[Any, Model
 
 
 class Hook:
-    """A function or method of Keras around which we run code of our own."""
+    """A function, method or property of Keras around which we run code of our own."""
 
     def __init__(self, owner: object, name: str) -> None:
         self.owner, self.name, self.original = owner, name, getattr(owner, name)
 
     def wrap(self, wrapper: Callable[..., Any]) -> None:
         """From now on, each call becomes `wrapper(original, *args, **kwargs)`."""
-        original = self.original
+        is_property = isinstance(self.original, property)
+        original = self.original.fget if is_property else self.original
 
         # Keras reads the signature of a model's `__init__`, and expects `self` in it.
         def method(self: object, *args: Any, **kwargs: Any) -> Any:
@@ -42,8 +44,8 @@ class Hook:
         def function(*args: Any, **kwargs: Any) -> Any:
             return wrapper(original, *args, **kwargs)
 
-        call = method if isinstance(self.owner, type) else function
-        setattr(self.owner, self.name, functools.wraps(original)(call))
+        call = functools.wraps(original)(method if isinstance(self.owner, type) else function)
+        setattr(self.owner, self.name, self.original.getter(call) if is_property else call)
 
 
 START_FROM_VALUE = Hook(keras.Variable, "_initialize")
@@ -54,6 +56,7 @@ GLOBAL_SEED_GENERATOR = Hook(seed_generator, "global_seed_generator")
 READ_STATE = Hook(keras.Model, "_get_jax_state")
 MAKE_FUNCTION = Hook(keras.Model, "_make_function")
 ADAPT_DATA = Hook(data_adapters, "get_data_adapter")
+MAKE_NAME_SCOPE = Hook(name_scope, "__init__")
 PLACE_BATCH = Hook(trainer, "_data_to_jax_arrays_on_devices")
 
 # Each takes a model and a path. `model.save` and the functions in `keras.saving` end in these.
@@ -98,6 +101,25 @@ def has_value(variable: keras.Variable) -> bool:
     return variable._value is not None
 
 
+def own_value(variable: keras.Variable) -> Any:
+    """The array that `variable.value` casts. None if it has none, or a `StatelessScope` has one."""
+    scope = stateless_scope.get_stateless_scope()
+    if scope is not None and scope.get_current_value(variable) is not None:
+        return None
+    return variable._value
+
+
+def autocast(variable: keras.Variable, value: Any) -> Any:
+    """`value`, in the dtype that `variable.value` has here."""
+    return variable._maybe_autocast(value)
+
+
+def is_in_stateful_layer() -> bool:
+    """Whether a layer is running on its variables' own values, as in `model(x)`."""
+    is_in_layer = any(isinstance(creator, keras.Layer) for creator in creators())
+    return is_in_layer and not stateless_scope.in_stateless_scope()
+
+
 def creators() -> list[object]:
     """The layers, optimizers, metrics and seed generators now running, outermost first."""
     return [scope.caller for scope in global_state.get_global_attribute("name_scope_stack") or ()]
@@ -111,6 +133,11 @@ def without_creators() -> Iterator[None]:
         yield
     finally:
         global_state.set_global_attribute("name_scope_stack", found)
+
+
+def hide_from_jax(scope: Any) -> None:
+    """The scope still names variables, but no longer the operations of a program."""
+    scope._jax_name_scope = contextlib.nullcontext()
 
 
 def sync_variables(model: keras.Model) -> None:

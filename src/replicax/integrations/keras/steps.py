@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import operator
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -16,14 +17,18 @@ from replicax.core.context import entered
 from replicax.core.mesh import ReplicaMesh, outside_user_mesh
 from replicax.core.values import PerReplica
 from replicax.integrations.keras import batches, datasets, keras_compat, ownership, weights
-from replicax.integrations.keras.gathering import TaskCount
+from replicax.integrations.keras.gathering import TaskCount, running
 from replicax.integrations.keras.keras_compat import ModelState, StepFunction
 from replicax.integrations.keras.ownership import ModelCall
 from replicax.multihost.fingerprints import is_local
+from replicax.multihost.startup import current_hosts
 from replicax.tracing.global_view import rows
 
 # One step of Keras: from the state and a batch to logs or predictions, and the new state.
 Step = Callable[[ModelState, Any], tuple[Any, ModelState]]
+
+# Models that have a step for one device. Their weights may yet move, as part of another model.
+_have_plain_steps: weakref.WeakSet[keras.Model] = weakref.WeakSet()
 
 
 def call_model(original: Callable[..., Any], model: keras.Model, *args: Any, **kwargs: Any) -> Any:
@@ -35,6 +40,9 @@ def call_model(original: Callable[..., Any], model: keras.Model, *args: Any, **k
             ownership.warn_if_left_out(model)
         with ownership.during(call):
             return original(model, *args, **kwargs)
+    if model in _have_plain_steps:
+        _have_plain_steps.remove(model)
+        model.train_function = model.test_function = model.predict_function = None
     if call.is_on_batch:
         args, kwargs = _with_whole_batch(original, args, kwargs, strategy._replicas)
     with ownership.during(call), _without_keras_distribution():
@@ -89,6 +97,16 @@ def read_state(original: Callable[..., ModelState], model: keras.Model, **parts:
     return keras_compat.read_state_and_keep_it(model, parts)
 
 
+def make_name_scope(original: Callable[..., None], scope: Any, *args: Any, **kwargs: Any) -> None:
+    """Keeps the layers' names out of programs that gloo runs, which matches them by their hash.
+
+    Keras numbers all layers of a process, so a host that has made one more would wait for ever.
+    """
+    original(scope, *args, **kwargs)
+    if current_hosts().count > 1 and jax.default_backend() == "cpu":
+        keras_compat.hide_from_jax(scope)
+
+
 def make_function(
     original: Callable[..., StepFunction],
     model: keras.Model,
@@ -98,6 +116,7 @@ def make_function(
 ) -> StepFunction:
     strategy = ownership.strategy_of(model)
     if strategy is None:
+        _have_plain_steps.add(model)
         return original(model, step, out_shardings, concatenate_outputs)
     compile_step = functools.partial(original, model, concatenate_outputs=concatenate_outputs)
     return DistributedStep(model, step, compile_step, strategy._replicas, concatenate_outputs)
@@ -179,7 +198,7 @@ class DistributedStep:
 
         def whole_step(state: ModelState, batch: Any) -> tuple[Any, ModelState]:
             # The step sees the whole batch, so to replicax's own functions it is one replica.
-            with entered(strategy=None, in_scope=False):
+            with entered(strategy=None, in_scope=False), running(is_step=True):
                 results, state = self._step(state, batch)
             return results, tuple(map(list, state))
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import keras
 
-from replicax.core.context import entered
+from replicax.core.context import current, entered
 from replicax.core.mesh import outside_user_mesh
-from replicax.integrations.keras import gathering, keras_compat, ownership
+from replicax.integrations.keras import gathering, in_steps, keras_compat, ownership
 from replicax.integrations.keras.ownership import StrategyLayout
 from replicax.multihost.fingerprints import is_local
 from replicax.strategies.base import Strategy
@@ -53,6 +53,8 @@ def _layout_of_new(variable: keras.Variable) -> StrategyLayout | None:
 def make_variable(
     original: Callable[..., None], variable: keras.Variable, *args: Any, **kwargs: Any
 ) -> None:
+    if current.trace_state is not None:
+        in_steps.note_new(variable)
     original(variable, *args, **kwargs)
     if not keras_compat.has_value(variable):  # It gets one later, when its creator is not known.
         _layout_of_new(variable)
@@ -93,12 +95,16 @@ def _start(
     replicas = layout.strategy._replicas
     if from_chief:
         (value,) = replicas.hosts.from_chief(gathering.job_name(variable), [value])
+    in_steps.note_write(variable)
     keras_compat.STORE_VALUE.original(variable, replicas.place(value, layout.sharding))
     if replicas.hosts.count > 1 and _is_sharded(layout):
         gathering.register(variable)
 
 
 def store_value(original: Callable[..., None], variable: keras.Variable, value: Any) -> None:
+    if current.trace_state is not None:
+        in_steps.require_own(variable)
+    in_steps.note_write(variable)
     layout = keras_compat.layout_of(variable)
     if isinstance(layout, StrategyLayout) and not isinstance(value, jax.core.Tracer):
         replicas = layout.strategy._replicas
