@@ -71,6 +71,7 @@ STEP_PARTS = {
         "Keras's `fit`",
         ("keras_replicax", "keras_data_parallel", "keras_tensorflow"),
         workloads=("tiny", "deep", "wide"),
+        rounds=7,
     ),
 }
 

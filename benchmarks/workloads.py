@@ -7,7 +7,6 @@ import numpy as np
 LEARNING_RATE = 1e-3
 ADAM_EPSILON = 1e-8
 NORM_EPSILON = 1e-5
-FIT_STEPS = 20  # In an epoch of Keras's `fit`.
 
 
 def _matrix(rng, rows, columns):

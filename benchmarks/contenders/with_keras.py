@@ -4,22 +4,27 @@ import keras
 import numpy as np
 
 from benchmarks.contenders import Trainer
-from benchmarks.workloads import ADAM_EPSILON, FIT_STEPS, LEARNING_RATE
+from benchmarks.workloads import ADAM_EPSILON, LEARNING_RATE, WORKLOADS
+
+# Shorter steps get a longer epoch, so that setting up a call of `fit` is not most of the time.
+_EPOCH_STEPS = {WORKLOADS["tiny"]: 300, WORKLOADS["deep"]: 60, WORKLOADS["wide"]: 15}
 
 
-def _trainer(workload, scope):
+def _trainer(workload, scope, make_dataset=None):
     with scope:
         layers = [keras.layers.Dense(workload.width, "tanh") for _ in range(workload.layers)]
         model = keras.Sequential([keras.Input((workload.width,)), *layers])
         model.set_weights([x for layer in workload.weights() for x in layer.values()])
         model.compile(keras.optimizers.Adam(LEARNING_RATE, epsilon=ADAM_EPSILON), "mse")
-    x = np.tile(workload.batch(), (FIT_STEPS, 1))
+    steps = _EPOCH_STEPS[workload]
+    x = np.tile(workload.batch(), (steps, 1))
+    inputs = (make_dataset(x),) if make_dataset else (x, x, workload.batch_size)
 
     def epoch():
-        return model.fit(x, x, workload.batch_size, shuffle=False, verbose=0)
+        return model.fit(*inputs, shuffle=False, verbose=0)
 
     version = f"Keras {keras.__version__}"
-    return Trainer(epoch, lambda run: run.history["loss"][-1], version, FIT_STEPS)
+    return Trainer(epoch, lambda run: run.history["loss"][-1], version, steps)
 
 
 def _jax_devices(job):
@@ -43,6 +48,13 @@ def data_parallel(workload, job):
 
 
 def tensorflow(workload, job):
+    """It reads a cached `tf.data.Dataset`, which is faster for it than NumPy arrays."""
+    import tensorflow as tf
+
     from benchmarks.contenders.with_tensorflow import strategy_for
 
-    return _trainer(workload, strategy_for(job.platform, job.replicas).scope())
+    def make_dataset(x):
+        rows = tf.data.Dataset.from_tensor_slices((x, x))
+        return rows.batch(workload.batch_size, drop_remainder=True).cache()
+
+    return _trainer(workload, strategy_for(job.platform, job.replicas).scope(), make_dataset)
