@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import statistics
 import sys
 
 from benchmarks.contenders import CONTENDERS
@@ -69,12 +70,12 @@ def balanced_workload(hardware, network):
     with Team(sys.executable, hardware, network, environment) as team:
 
         def seconds(name, rows):
-            times = [team.timer(CONTENDERS[name].trainer, f"balanced:{rows}")(2) for _ in range(4)]
-            return summary(times[1:])["median"]
+            timer = team.timer(CONTENDERS[name].trainer, f"balanced:{rows}")
+            timer(2)
+            return statistics.median(timer(2) for _ in range(3))
 
-        many = WORKLOADS["balanced"].batch_size
-        few = many // 4
-        wanted = seconds("all_reduce", many) / 2
-        short, long = seconds("compute_alone", few), seconds("compute_alone", many)
-    rows = few + (many - few) * (wanted - short) / max(long - short, long / 4)
-    return f"balanced:{16 * max(1, round(rows / 16))}"
+        rows = WORKLOADS["balanced"].batch_size
+        wanted = seconds("all_reduce", rows) / 2
+        for _ in range(3):  # The update takes the same time for any batch, so one try falls short.
+            rows = 16 * max(1, round(rows * wanted / seconds("compute_alone", rows) / 16))
+    return f"balanced:{rows}"

@@ -78,7 +78,7 @@ WORKLOADS = {
     "transformer": Transformer(
         layers=4, width=256, heads=4, length=64, vocabulary=1024, batch_size=8
     ),
-    "balanced": MLP(layers=8, width=768, batch_size=512),  # The link's run chooses its batch.
+    "balanced": MLP(layers=8, width=768, batch_size=320),  # The link's run chooses its batch.
     "tiny": MLP(layers=1, width=8, batch_size=8),
 }
 MODELS = ("deep", "wide", "transformer")  # Those that most parts run.
