@@ -62,6 +62,11 @@ def _coordinator(text: str) -> Address:
     return Address(host.rpartition("/")[2].strip("[]"), int(port)).explicit()
 
 
+def is_on_loopback() -> bool:
+    """Whether this process reaches the chief of its job with no network."""
+    return _coordinator(jax_compat.distributed_job()[0]).is_loopback
+
+
 def current_hosts() -> Hosts:
     """The hosts that this process has joined, or else itself alone."""
     return _job.hosts if _job else Hosts()

@@ -13,7 +13,7 @@ from replicax.core.hosts import Hosts
 from replicax.core.mesh import DEFAULT_AXIS_NAME, AxisName, ReplicaMesh
 from replicax.core.named_mesh import AxisSizes
 from replicax.core.values import ReplicaSpec
-from replicax.cross_replica import combining
+from replicax.cross_replica import combining, link
 from replicax.multihost import startup
 from replicax.multihost.timeouts import Timeouts
 from replicax.strategies.base import Strategy
@@ -96,6 +96,9 @@ def replicas_on_hosts(
                 "or use `rx.MirroredStrategy` for work on one host."
             )
         _connect_devices(replicas)
+        if replicas.platform == "cpu" and replicas.size > 1:
+            is_local = all(hosts.share("the job is on one machine", startup.is_on_loopback()))
+            replicas.has_slow_link = not is_local and link.is_slow(replicas)
     return replicas
 
 

@@ -17,6 +17,7 @@ from replicax.core.mesh import ReplicaMesh, outside_user_mesh, sharding_of
 from replicax.core.shape_assignment import ShapeAssignment, TracedSpec
 from replicax.core.values import Mirrored, ReplicaSpec
 from replicax.tracing.arguments import Arguments, Shared
+from replicax.tracing.compiler_options import compiler_options
 from replicax.tracing.exchange import Exchange, places
 from replicax.tracing.trace import Trace
 from replicax.variables import pack_sharing
@@ -122,18 +123,12 @@ class Program:
         self._exchange: Exchange | None = None
         self._pack_moves = -1  # `SharedPack.moves` when `_exchange` was last known to be right.
         self._nested: tuple[Any, Any] = None, None  # Its holders and its `jax.jit` inside a trace.
-        self._compiler_options: dict[str, Any] = {}
-        if replicas.platform == "cpu" and trace.unshards:
-            self._compiler_options = jax_compat.CPU_OPTIONS_FOR_LEAST_MEMORY
+        self._compiler_options = compiler_options(trace, replicas)
         self.line: int | None = None  # Where the function is defined, which tells lambdas apart.
         self._call = ""
         if replicas.hosts.count > 1:
-            from replicax.tracing.digest import communicates, describe_call
+            from replicax.tracing.digest import describe_call
 
-            if replicas.platform == "gpu" and not communicates(trace, replicas):
-                # Hosts share XLA's autotuning by the program's fingerprint, and wait for a day for
-                # a host whose program has other constants. Only such a step may have those.
-                self._compiler_options = {"xla_gpu_shard_autotuning": False}
             self._call = describe_call(arguments, trace, replicas)
 
     def _jit(self, to_write: Sequence[Holder], to_read: Sequence[Holder], **options: Any) -> Any:
@@ -165,8 +160,18 @@ class Program:
             return self._exchange
         return Exchange(*holders, self.replicas, self._jit(*holders, **self._compiler_options))
 
+    def _nested_jit(self, holders: tuple[list[Holder], list[Holder]]) -> Any:
+        """The program without compiler options, which only the outermost `jax.jit` may have."""
+        known, nested = self._nested
+        if known != holders:
+            _, nested = self._nested = holders, self._jit(*holders)
+        return nested
+
     def _current_exchange(self) -> Exchange:
         """Under `state_lock`. If its Variables have changed packs, the program compiles again."""
+        if self._compiler_options and not jax_compat.is_eager():
+            holders = pack_sharing.holders_of(self.written, self.read)
+            return Exchange(*holders, self.replicas, self._nested_jit(holders))
         if self._pack_moves != SharedPack.moves or self._exchange is None:
             if self._exchange is None and self._forms_packs:
                 pack_sharing.share_packs(self.written)
@@ -306,9 +311,7 @@ class Program:
         trace_state.use(self.replicas)
         # The moves in and out of packs cancel, when the function is replayed or compiled.
         holders = self._holders(only_whole_packs=True)
-        known, nested = self._nested
-        if known != holders:
-            _, nested = self._nested = holders, self._jit(*holders)
+        nested = self._nested_jit(holders)
         arrays = {storage: trace_state.read(storage) for storage in self.written + self.read}
         written, read = (
             [x for holder in each for x in pack_sharing.packed(holder, (), arrays)]

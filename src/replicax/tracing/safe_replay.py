@@ -1,4 +1,4 @@
-"""The last rewrites of a checked step, which keep the compiler from crashing or deadlocking."""
+"""The last rewrites of a checked step, which keep XLA from crashing, deadlocking or idling."""
 
 import dataclasses
 import functools
@@ -10,6 +10,7 @@ import jax
 from replicax.core.mesh import ReplicaMesh
 from replicax.tracing.checks import divergent_control_flow
 from replicax.tracing.lockstep import Lockstep
+from replicax.tracing.overlap.passes import overlapping
 from replicax.tracing.trace import Trace
 from replicax.tracing.uneven.empty_work import without_empty_work
 
@@ -23,6 +24,8 @@ def safe_to_compile(
     has_other_devices = 1 < replicas.size < replicas.mesh.size
     if has_other_devices and (divergent := divergent_control_flow(trace, per_replica, replicas)):
         trace = _replayed(trace, Lockstep(divergent, replicas.axis_name).run)
+    if replay := overlapping(trace, replicas):
+        trace = _replayed(trace, replay)
     return trace
 
 

@@ -30,7 +30,8 @@ class Optimizer:
             summed over replicas, however they are stored.
         variables: A Variable or a pytree of them. Arrays that are not floats are left alone.
         shard_state: Whether replicas share the state and the update of mirrored parameters.
-            `"auto"` does so for arrays of 256 KiB or more. State always follows a sharded Variable.
+            `"auto"` does so for arrays of 256 KiB or more, except between CPU hosts on a network
+            slower than 3 Gbit/s. State always follows a sharded Variable.
         loss_scale: `"dynamic"`, or the scale to start from, for float16. A step whose gradients
             are not finite is then skipped and halves the scale; 2,000 finite ones double it.
         wire_dtype: Sums dense gradients in this dtype, such as `jnp.bfloat16`, to send less.

@@ -54,7 +54,10 @@ def _layout_of_state(
 ) -> Layout:
     """State follows a sharded parameter. That of a mirrored one may be sharded, as in ZeRO-1."""
     is_large = math.prod(layout.shape) * layout.dtype.itemsize >= AUTO_SHARD_BYTES
-    wanted = is_large if shard_state == "auto" else shard_state
+    # On a slow link an all-reduce is faster. All of it can overlap the backward pass, and gloo
+    # sends it both ways at once, which it does not do for a scatter or a gather.
+    pays = is_large and not (replicas and replicas.has_slow_link)
+    wanted = pays if shard_state == "auto" else shard_state
     free = [i for i, length in enumerate(layout.shape) if length > 1 and not layout.axes_of(i)]
     if not wanted or replicas is None or replicas.size == 1:
         return layout

@@ -1,0 +1,1 @@
+"""Rewrites of a checked step that let its collectives run beside its arithmetic."""

@@ -1,0 +1,57 @@
+"""Tells XLA's CPU runtime what to wait for, which buffers to keep, and what to run on the side.
+
+It has no options for these, and a barrier is gone before memory is planned. So they are made of
+operations that the compiler cannot see through. None changes a value.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+# With more than 8 operations ready at once, the runtime hands the later half to another thread.
+_FILLERS = 12
+
+
+def true_after(values: Sequence[jax.Array]) -> jax.Array:
+    """True, from an operation that takes the values' buffers and does nothing with them."""
+
+    def never_run(*xs: jax.Array) -> jax.Array:
+        corners = [x[(0,) * x.ndim] != jnp.zeros((), x.dtype) for x in xs]
+        # The barrier keeps XLA from turning the `cond` into a `select`.
+        return lax.optimization_barrier(functools.reduce(lax.bitwise_or, corners))
+
+    return lax.cond(_hidden(True), lambda *_: jnp.bool_(True), never_run, *values)
+
+
+def after(true: jax.Array, x: jax.Array) -> jax.Array:
+    """`x`, which nothing can use before `true` is known."""
+    return lax.select(true, x, lax.full_like(x, 0))
+
+
+def in_background(
+    collective: Callable[[jax.Array], jax.Array], x: jax.Array, *, skip: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """`collective(x)` on another thread, or zeros if all replicas `skip` it, and a True.
+
+    Gloo blocks the thread that calls it, and with it all the work that is queued on that thread.
+    The True must be used, or XLA drops what moves the collective.
+    """
+
+    def run(flat: jax.Array, number: jax.Array) -> tuple[jax.Array, jax.Array]:
+        fillers = [number + i for i in range(1, _FILLERS + 1)]
+        # The reshape costs nothing, but puts the collective after the fillers.
+        return collective(flat.reshape(x.shape)), true_after(fillers)
+
+    def zeros(*_: jax.Array) -> tuple[jax.Array, jax.Array]:
+        like = jax.eval_shape(collective, x)
+        return jnp.zeros(like.shape, like.dtype), jnp.bool_(True)
+
+    skip = _hidden(False) if skip is None else skip
+    return lax.cond(skip, zeros, run, x.reshape(1, 1, -1), _hidden(0))
+
+
+def _hidden(constant: int) -> jax.Array:
+    return lax.optimization_barrier(jnp.asarray(constant))
