@@ -95,6 +95,7 @@ def test_auxiliary_results_metrics_and_other_leaves():
         seen.update_state(len(batch["x"]))
         losses = token_losses(w, batch) * batch["scale"]
         aux = {"rows": losses, "columns": losses.sum(0), "count": len(losses)}
+        aux["tokens"] = losses.ravel()
         return loss_sum_and_weight(w, batch), aux
 
     def step(batch):
@@ -106,6 +107,7 @@ def test_auxiliary_results_metrics_and_other_leaves():
         given = distributed(strategy, batch | {"id": ["a"] * rows, "task": "a", "scale": 2})
         for aux in strategy.run(step, args=(given,)), strategy.jit(step)(given):
             assert_close(strategy.gather(aux.pop("rows"), axis=0), want)
+            assert_close(strategy.gather(aux.pop("tokens"), axis=0), want.ravel())
             if isinstance(aux["count"], rx.PerReplica):
                 aux = strategy.reduce("sum", aux)
             assert_close(aux, {"columns": want.sum(0), "count": rows})
@@ -205,6 +207,43 @@ def test_nnx_objects_inside_params_keep_their_state_and_ties():
     assert params["rngs"].default.count[...] == 2
 
 
+@pytest.mark.slow
+def test_nested_modules_train_in_both_views_beside_strings_that_were_not_distributed():
+    class Block(nnx.Module):
+        def __init__(self, w):
+            self.w, self.seen = w, nnx.BatchStat(jnp.zeros(()))
+
+    class Model(nnx.Module):
+        def __init__(self):
+            tied = nnx.Param(jnp.asarray(W))
+            self.parts = nnx.Dict(inner=nnx.List([Block(tied), Block(tied)]))
+
+    def fn(params, rows):
+        first, second = params["model"].parts["inner"]
+        second.seen[...] += len(rows["x"])
+        return loss_sum_and_weight((first.w[...] + second.w[...]) / 2, rows), rows.get("id")
+
+    def step(model, rows):
+        (loss, names), grads = rx.accumulate_gradients(
+            fn, {"model": model}, rows, microbatches=2, has_aux=True
+        )
+        results = (loss, *jax.tree.leaves(grads)), nnx.state(model, nnx.BatchStat)
+        return rx.get_replica_context().all_reduce("sum", results), names
+
+    strategy, batch = mirrored(2), tokens(5)
+    with strategy.scope():
+        held = rx.Variable(Model)
+    placed, given, names = strategy.place(Model), distributed(strategy, batch), np.array([*"abcde"])
+    results = [
+        strategy.local_results(strategy.run(lambda rows: step(held.value, rows), (given,)))[0],
+        strategy.jit(step)(placed, given),
+        step(Model(), batch | {"id": names}),
+    ]
+    for (got, state), _ in results:
+        assert_close([got, jax.tree.leaves(state)], [on_one_device(batch), [0, 5]])
+    assert placed.parts["inner"][1].seen[...] == 5 and results[2][1] is names
+
+
 def test_the_settings_of_an_equinox_module_inside_params_are_not_traced():
     def fn(params, x):
         return jnp.sum(x * params[1]) if params[0].p else 0.0, len(x)
@@ -232,6 +271,18 @@ def test_a_loss_that_is_averaged_twice_warns(average):
         ({"fn": lambda w, x: w}, TypeError, "must return"),
         ({"fn": lambda w, x: ((w, 1), x)}, TypeError, "has_aux=True"),
         ({"fn": lambda w, x: (w * x, 1)}, ValueError, "loss_sum .* must be one number"),
+        ({"fn": lambda w, x: ((w, 1), jnp.tile(x, 2)), "has_aux": True}, ValueError, "together"),
+        ({"fn": lambda w, x: ((w, 1), jnp.r_[x, x]), "has_aux": True}, ValueError, "together"),
+        (
+            {"fn": lambda w, x: ((w, 1), jnp.c_[x, x].T.ravel()), "has_aux": True},
+            ValueError,
+            "toget",
+        ),
+        (
+            {"fn": lambda w, x: (len(x[1]), 1), "batch": (W, np.array([*"abc"]))},
+            TypeError,
+            "strings",
+        ),
         ({"fn": lambda w, x: ((w, 1), x[None]), "has_aux": True}, ValueError, "first axis"),
     ],
 )

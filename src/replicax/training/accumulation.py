@@ -1,17 +1,22 @@
 """`accumulate_gradients`: one step's gradient, computed a micro-batch at a time."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.extend import core as jex
 
+from replicax import jaxprs
 from replicax.collectives import ops
 from replicax.core import arrays, nnx_graph
 from replicax.core.context import current, entered
 from replicax.core.counts import require_count
+from replicax.core.host_columns import ColumnStandIn
 from replicax.core.state_tree import is_equinox_module
 from replicax.strategies.context import require_replica_context
 from replicax.strategies.replica_context import distinct_lengths
@@ -37,10 +42,12 @@ def accumulate_gradients(
             weighted losses, and the sum of its weights, which is not differentiated.
         params: A pytree to differentiate. Of an NNX object, alone or inside it, the `nnx.Param`s
             are differentiated, and the other state is updated in place.
-        batch: A pytree of arrays with any one number of rows. Other leaves reach `fn` whole.
+        batch: A pytree of arrays with any one number of rows. An array of strings can be ignored
+            or returned in `aux`. Other leaves reach `fn` whole.
         microbatches: How many to make. Micro-batch `i` has the rows `i::microbatches`.
         has_aux: Whether `fn` returns `((loss_sum, weight), aux)`. Arrays in `aux` with an entry
-            for each row come back for all rows in order, and the others are summed.
+            for each row come back for all rows in order, also if they are flattened to rows times
+            tokens. The others are summed.
 
     Returns:
         `(loss, grads)`, or `((loss, aux), grads)`. Both the loss and the gradients are this
@@ -97,11 +104,15 @@ class _Microbatches:
         paths, self._tree = jax.tree.flatten_with_path(batch, arrays.is_number_list)
         self._leaves = [leaf for _, leaf in paths]
         self.arrays: dict[int, jax.Array] = {}
+        self._columns: dict[int, Any] = {}  # By negative numbers, since the step has its own.
         names: dict[Any, Any] = {}
         for i, (path, leaf) in enumerate(paths):
             if arrays.is_number_list(leaf) or hasattr(type(leaf), "__array__"):
                 name = f"batch{jax.tree_util.keystr(path)}"
-                if (x := arrays.as_array(leaf, name)).ndim:
+                if _holds_objects(leaf):
+                    if np.ndim(leaf):
+                        self._columns[~i], self._leaves[i] = leaf, ColumnStandIn(~i, name)
+                elif (x := arrays.as_array(leaf, name)).ndim:
                     self.arrays[i] = jnp.asarray(x)
                     names.setdefault(len(x), name)
         if len(names) != 1:
@@ -130,11 +141,22 @@ class _Microbatches:
             stacks.append(jnp.swapaxes(grid[: run.size, run.start : run.stop], 0, 1))
         return stacks
 
-    def joined(self, stacks: Sequence[jax.Array]) -> jax.Array:
-        """Undoes `stacked`, from the stack of each run."""
-        rest = stacks[0].shape[2:]
-        full = jnp.concatenate([arrays.pad_to(x, (len(x), self._longest, *rest)) for x in stacks])
-        return jnp.swapaxes(full, 0, 1).reshape(self._longest * len(full), *rest)[: self.rows]
+    def joined(self, stacks: Sequence[jax.Array], per_row: int) -> jax.Array:
+        """Undoes `stacked`, from the stack of each run. Each row has `per_row` entries."""
+        rest, longest = stacks[0].shape[2:], self._longest
+        full = jnp.concatenate(
+            [arrays.pad_to(x, (len(x), longest * per_row, *rest)) for x in stacks]
+        )
+        by_row = jnp.swapaxes(full.reshape(len(full), longest, per_row, *rest), 0, 1)
+        return by_row.reshape(longest * len(full) * per_row, *rest)[: self.rows * per_row]
+
+    def with_columns(self, aux: Any) -> Any:
+        """`aux`, with the batch's arrays of strings where it has their stand-ins."""
+        return jax.tree.map(
+            lambda x: self._columns.get(x.leaf_number, x) if type(x) is ColumnStandIn else x,
+            aux,
+            is_leaf=lambda x: type(x) is ColumnStandIn,
+        )
 
     def build(self, values: Sequence[jax.Array]) -> Any:
         """One micro-batch as `fn` sees it."""
@@ -142,6 +164,11 @@ class _Microbatches:
             values = [constrained(x, {0: trace_state.replicas.axes}) for x in values]
         given = dict(zip(self.arrays, values))
         return self._tree.unflatten(given.get(i, leaf) for i, leaf in enumerate(self._leaves))
+
+
+def _holds_objects(leaf: Any) -> bool:
+    """True for strings, dates and the like, in a NumPy array or a pandas Series."""
+    return getattr(getattr(leaf, "dtype", None), "kind", None) in tuple("MOSTUm")
 
 
 class _NnxObjects:
@@ -285,40 +312,74 @@ class _Loop:
     def combined_aux(self, stacks: Sequence[Any], state: Any) -> Any:
         runs = self._rows.runs
 
-        def combine(has_rows: bool, *parts: jax.Array) -> jax.Array:
-            if has_rows:
-                return self._rows.joined(parts)
+        def combine(per_row: int | None, *parts: jax.Array) -> jax.Array:
+            if per_row is not None:
+                return self._rows.joined(parts, per_row)
             wide = (
                 ops.accumulator_dtype(parts[0].dtype) if arrays.is_inexact(parts[0].dtype) else None
             )
             real = (x if run.size else x[:0] for x, run in zip(parts, runs))
             return jnp.sum(jnp.concatenate(list(real)), axis=0, dtype=wide)
 
-        return jax.tree.map(combine, self._aux_with_rows(stacks[0], state), *stacks)
+        leaves, tree = zip(*map(jax.tree.flatten, stacks))
+        combined = map(combine, self._entries_per_row(stacks[0], state), *leaves)
+        return self._rows.with_columns(tree[0].unflatten(combined))
 
-    def _aux_with_rows(self, stack: Any, state: Any) -> Any:
-        """For each auxiliary result, whether it has an entry for each row.
+    def _entries_per_row(self, stack: Any, state: Any) -> list[int | None]:
+        """For each auxiliary result, how many entries on its first axis belong to one row, if any.
 
         One shape cannot tell four rows from four classes, so `fn` is traced for more rows too.
         """
-        if all(x.ndim == 1 for x in jax.tree.leaves(stack)):
-            return jax.tree.map(lambda _: False, stack)
+        found = jax.tree.leaves_with_path(stack)
+        if all(x.ndim == 1 for _, x in found):
+            return [None] * len(found)
         size = self._rows.runs[0].size
         more = 2 * max(size, 1)
-        types = [
-            jax.ShapeDtypeStruct((more, *x.shape[1:]), x.dtype) for x in self._rows.arrays.values()
-        ]
-        other = jax.eval_shape(lambda x: self._evaluate(self._model.trained, state, x)[1][1], types)
-
-        def has_rows(path: Any, x: jax.Array, y: jax.ShapeDtypeStruct) -> bool:
-            if x.shape[1:] != y.shape and (x.shape[1], *y.shape) != (size, more, *x.shape[2:]):
+        counts: list[int | None] = []
+        for (path, x), y in zip(found, self._traced_aux(state, more).out_avals):
+            count = y.shape[0] // more if y.shape else 0
+            has_rows = (x.shape[1:], y.shape[:1]) == ((size * count, *y.shape[1:]), (more * count,))
+            if x.shape[1:] != y.shape and not (has_rows and self._is_row_major(state, count)):
                 raise ValueError(
                     f"aux{jax.tree_util.keystr(path)} has shape {x.shape[1:]} for {size} rows and "
-                    f"{y.shape} for {more}. Put its rows on the first axis, or sum over them."
+                    f"{y.shape} for {more}. Put its rows on the first axis, with each row's "
+                    "entries together, or sum over them."
                 )
-            return x.shape[1:] != y.shape
+            counts.append(count if x.shape[1:] != y.shape else None)
+        return counts
 
-        return jax.tree.map_with_path(has_rows, stack, other)
+    def _traced_aux(self, state: Any, rows: int) -> jex.ClosedJaxpr:
+        types = [
+            jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype) for x in self._rows.arrays.values()
+        ]
+        return jax.make_jaxpr(lambda x: self._evaluate(self._model.trained, state, x)[1][1])(types)
+
+    def _is_row_major(self, state: Any, count: int) -> bool:
+        """Whether each array of `count` entries a row has a row's entries next to each other.
+
+        With a rare prime as a factor of the row count, an axis's length shows if it holds rows.
+        """
+        if count == 1:
+            return True
+        prime = next(p for p in (13, 17, 19, 23, 29) if count % p)
+        rows = prime * max(self._rows.runs[0].size, 1)
+        for eqn in jaxprs.all_equations(self._traced_aux(state, rows)):
+            if eqn.primitive.name not in ("concatenate", "reshape", "tile"):
+                continue
+            old, new = jaxprs.shape_of(eqn.invars[0]), jaxprs.shape_of(eqn.outvars[0])
+            axis = next((i for i, n in enumerate(old) if n and n % rows == 0), None)
+            merged = next((i for i, n in enumerate(new) if n and n % rows == 0), None)
+            if (
+                axis is None
+                or merged is None
+                or new[merged] == old[axis]
+                or count * rows % new[merged]
+            ):
+                continue
+            is_in_front = math.prod(old[:axis]) <= math.prod(new[:merged])
+            if eqn.primitive.name != "reshape" or not is_in_front:
+                return False
+        return True
 
 
 def _one_number(value: Any, name: str) -> jax.Array:
