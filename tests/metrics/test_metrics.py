@@ -222,3 +222,18 @@ def test_misuse_is_named():
     ]:
         with pytest.raises(error, match=words):
             call()
+
+
+def test_an_update_under_checkpoint_or_vmap_is_told_where_it_belongs():
+    strategy, rows = mirrored(2), np.float32([1, 2, 4])
+    with strategy.scope():
+        total = rx.metrics.Sum()
+
+    def loss(x):
+        total.update_state(x)
+        return jnp.sin(x).sum()
+
+    for step in jax.grad(jax.checkpoint(loss)), jax.vmap(loss):
+        with pytest.raises(RuntimeError, match=r"Sum\(float32\) is .*metric.*update_state"):
+            strategy.run(step, (rows,))
+    assert total.result() == 0

@@ -71,7 +71,8 @@ def _batch(_: Any, values: Any, dims: Any, *, note: Note, detail: Hashable) -> t
     if note in (Note.MIRRORED_WRITE, Note.LOCAL_WRITE):
         raise RuntimeError(
             f"{detail} is written under `jax.vmap`, which would make many writes at once. Return "
-            "the values from `vmap` and write after it; draw a key before it and split that."
+            "the values from `vmap` and write after it: a metric's `update_state` takes them all "
+            "at once. For a random key, draw it before and split that."
         )
     if note in _TRANSPOSED and dims[0]:  # The detail counts axes from the end.
         values, dims = [jax.numpy.moveaxis(values[0], dims[0], 0)], [0]

@@ -103,7 +103,8 @@ class _Discharge:
             raise RuntimeError(
                 f"{box.storage.name} is written inside a `jax.checkpoint` that is differentiated, "
                 "and the backward pass would write it again. Write outside the checkpointed "
-                "function; for a random key, call `next()` outside it and pass the key in."
+                "function. For a metric, return the values and call `update_state` after it. For a "
+                "random key, call `next()` outside it and pass the key in."
             )
         old, box.value = box.value, value
         self._versions[box.storage] += 1
@@ -120,8 +121,9 @@ class _Discharge:
             raise RuntimeError(
                 f"{storage.name} is read inside a `jax.checkpoint` and written before the backward "
                 "pass reads it again, which would give a wrong gradient. Pass `variable.value` "
-                "into the checkpointed function, or write after the gradient is taken; for a "
-                "random key, call `next()` outside it and pass the key in."
+                "into the checkpointed function, or write after the gradient is taken. For a "
+                "metric, return the values and call `update_state` after it. For a random key, "
+                "call `next()` outside it and pass the key in."
             )
 
     def _inline(

@@ -33,7 +33,9 @@ def with_rule(
     """Binds a custom call whose first operands, its constants, include the Variables' contents."""
     count = eqn.params["num_consts"]
     moving = [i for i in range(count, len(operands)) if _is_float(operands[i])]
-    results = [i for i, var in enumerate(eqn.outvars) if arrays.is_inexact(var.aval.dtype)]
+    results = [
+        i for i, var in enumerate(eqn.outvars) if arrays.is_inexact(jaxprs.type_of(var).dtype)
+    ]
 
     def of_floats(values: Sequence[Any], floats: list[Any]) -> list[Any]:
         given = dict(zip(moving, floats))
@@ -52,7 +54,7 @@ def with_rule(
         return jaxprs.refuse_outer_derivative(eqn) if found is None else found
 
     def plain(*values: Any) -> list[Any]:
-        return jaxprs.evaluate(jaxprs.called_jaxpr(eqn), values)
+        return jaxprs.evaluate(eqn.params["call_jaxpr"], values)
 
     def forward(values: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         outputs = call(*values)
