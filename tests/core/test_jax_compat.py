@@ -25,6 +25,13 @@ def mapped(fn, **options):
     return jax.shard_map(fn, mesh=MESH, in_specs=jax.P("i"), out_specs=jax.P("i"), **options)
 
 
+def test_shards_are_put_like_an_example():
+    example = jax.device_put(X, jax.NamedSharding(MESH, jax.P("i")))
+    made = jax_compat.device_put_like(example, jax.devices()[:2])([X[1:], X[:1]])
+    assert (made.tolist(), made.sharding, made.committed) == ([1, 0], example.sharding, True)
+    assert jax.typeof(made) == jax.typeof(example)
+
+
 def test_process_state():
     assert jax_compat.backend_started()
     assert jax_compat.distributed_job()[1:] == (1, 0, None)

@@ -6,6 +6,7 @@ import datetime
 import pathlib
 import pickle
 import types
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -102,6 +103,28 @@ def test_run_steps_takes_them_too(replicas):
     assert float(strategy.reduce("sum", sums, axis=0)) == 11
 
 
+def test_run_steps_returns_strings_as_it_does_arrays():
+    strategy, ids = mirrored(2), np.arange(12).reshape(3, 4)
+    source = [{"x": x, "id": list(map(str, x)), "task": str(x[0] > 4)} for x in ids]
+
+    def step(batch):
+        return batch["x"], batch["id"]
+
+    def check(result, axis):
+        numbers, names = strategy.gather(result, axis)
+        assert names == np.array(numbers).astype(str).tolist()
+
+    for make in (iter, lambda dataset: iter(list(dataset))):
+        result = strategy.run_steps(step, make(strategy.distribute_dataset(source)), 4)
+        check(result, 0), check(result, 1)
+        assert strategy.local_results(result[1])[1] == [["2", "3"], ["6", "7"], ["10", "11"]]
+        check(
+            strategy.run_steps(strategy.jit(step), make(strategy.distribute_dataset(source)), 4), 0
+        )
+    with jax.disable_jit():
+        check(strategy.run_steps(step, iter(strategy.distribute_dataset(source)), 2), 1)
+
+
 @pytest.mark.parametrize("use", [len, list, np.asarray, lambda x: x == "a", lambda x: x[0]])
 def test_a_step_that_reads_strings_is_told_why_it_cannot(use):
     strategy = mirrored(2)
@@ -190,6 +213,9 @@ def test_a_data_frame_keeps_each_columns_type():
         ([1.0, np.ma.masked], TypeError, "is a masked array"),
         (pd.Series([2**25 + 1, None], dtype="Int64"), TypeError, "has missing values"),
         (["a", "b", "c"], ValueError, "has 3 rows"),
+        ([[1, 2], []], ValueError, "rows have different lengths"),
+        ([np.ones(3), np.ones(1)], ValueError, "seem to be rows.*np.stack"),
+        ([{"box": [1, 2, 3]}] * 2, ValueError, "seem to be rows.*np.stack"),
         ((5, 6), ValueError, "Make it a list"),
         (object(), TypeError, "is a object"),
     ],
@@ -197,6 +223,53 @@ def test_a_data_frame_keeps_each_columns_type():
 def test_what_cannot_arrive_intact_is_named(leaf, error, words):
     with pytest.raises(error, match=rf"batch\['y'\].*{words}"):
         only_batch(mirrored(2), {"x": np.ones(2), "y": leaf})
+
+
+def test_a_list_of_rows_is_told_from_a_list_of_columns():
+    strategy, x = mirrored(2), np.ones(2)
+    for rows in (
+        [x] * 4,
+        {"x": [x, x], "y": x},
+        [{"x": x, "label": 1}] * 2,
+        {"x": [x] * 5, "y": [x] * 5},
+    ):
+        with pytest.warns(UserWarning, match="seem to be rows"):
+            only_batch(strategy, rows)
+    with warnings.catch_warnings(action="error"):
+        for columns in [x, x], ((x, x), x), ([x] * 5, x), ([x, np.ones((2, 3))], x):
+            only_batch(strategy, columns)
+        list(strategy.distribute_dataset([([x, x], x) for x in (np.ones(4), x)]))
+    ragged = only_batch(strategy, (x, np.fromiter([[1, 2], []], object)))
+    assert strategy.gather(ragged, axis=0)[1].tolist() == [[1, 2], []]
+
+
+def test_columns_that_are_named_like_a_dicts_methods():
+    strategy = mirrored(2)
+    batch = only_batch(strategy, pd.DataFrame({"values": [1, 2], "items": [3, 4]}))
+    total = strategy.run(lambda b: b["items"] * sum(b.values()), (batch,))
+    whole = pickle.loads(pickle.dumps(jax.device_get(strategy.gather(batch, axis=0))))
+    assert strategy.gather(total, axis=0).tolist() == [12, 24]
+    assert {name: x.tolist() for name, x in whole.items()} == {"items": [3, 4], "values": [1, 2]}
+    for use in (lambda b: 2 * b.items, lambda b: b.items.sum(), lambda b: b.items[0]):
+        with pytest.raises(TypeError, match=r"use `batch\['items'\]`"):
+            strategy.run(use, (batch,))
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_gather_takes_a_batch_with_a_single_number(replicas):
+    strategy = mirrored(replicas)
+    batch = only_batch(strategy, {"x": np.arange(2), "scale": 3})
+    for call in in_each_view(strategy, lambda b: b):
+        whole = strategy.gather(call(batch), axis=0)
+        assert (whole["x"].tolist(), whole["scale"].tolist()) == ([0, 1], 3)
+    if replicas > 1:
+        source = [{"x": np.ones(1), "n": n} for n in (4, 5, 6)]
+        assert [strategy.gather(b, 0)["n"].tolist() for b in dealt(strategy, source)] == [
+            [4, 5],
+            [6],
+        ]
+        with pytest.raises(ValueError, match=r"may differ.*strategy\.reduce"):
+            strategy.gather(strategy.run(lambda b: (b["x"], b["x"].sum()), (batch,)), axis=0)
 
 
 def test_masks_and_units_are_not_dropped_from_arguments_either():

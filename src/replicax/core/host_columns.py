@@ -58,6 +58,17 @@ class HostColumn:
         return f"HostColumn({[len(rows) for rows in self.values]} rows on this host's replicas)"
 
 
+class StackedColumn(HostColumn):
+    """A column that `run_steps` returns. Each replica has its rows of each step."""
+
+    __slots__ = ("steps",)
+
+    def __init__(self, steps: Sequence[HostColumn]) -> None:
+        stacks = {i: [step.rows_by_replica[i] for step in steps] for i in steps[0].rows_by_replica}
+        super().__init__(steps[0].replicas, stacks)
+        self.steps = steps
+
+
 class CommonName(str):
     """The name that all replicas' own batches have in one step.
 
@@ -96,7 +107,8 @@ class ColumnStandIn:
         raise TypeError(
             f"The argument {self.path} holds strings or other objects, which stay on the host. A "
             "compiled step can ignore them or return them as they are, but not read them. Convert "
-            "them to numbers in the source, or `gather` them from the batch outside the step."
+            "them to arrays in the source (a list of dicts to one dict of arrays), or `gather` "
+            "them from the batch outside the step."
         )
 
     __len__ = __iter__ = __getitem__ = __contains__ = __bool__ = __eq__ = __array__ = refuse

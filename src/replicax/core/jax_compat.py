@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 import jax
 from jax._src import config as jax_config
 from jax._src.core import NamedAxisEffect
+from jax._src.interpreters import pxla
 from jax.extend import core as jex
 from jax.extend import random as jex_random
 from jax.extend import source_info_util
@@ -69,6 +70,14 @@ def value_in(trace: Any, x: Any) -> Any:
     while isinstance(x, jax.core.Tracer) and x._trace is not trace:
         x = getattr(x, "primal", None)
     return x if isinstance(x, jax.Array) else None
+
+
+def device_put_like(
+    example: jax.Array, devices: Sequence[Any]
+) -> Callable[[Sequence[Any]], jax.Array]:
+    """Makes arrays like `example` from a NumPy shard for each device. It checks nothing."""
+    aval, sharding = example.aval, example.sharding  # type: ignore[attr-defined]
+    return lambda shards: pxla.batched_device_put(aval, sharding, shards, devices)
 
 
 def array_type(shape: Sequence[int], dtype: Any, weak_type: bool = False) -> jax.core.ShapedArray:

@@ -8,7 +8,7 @@ import numpy as np
 
 from replicax.core import arrays
 from replicax.core.context import current
-from replicax.core.host_columns import HostColumn, HostRows
+from replicax.core.host_columns import HostColumn, HostRows, StackedColumn
 
 # Hosts exchange only JSON, and never run code that another sent. These types travel as text.
 _AS_TEXT: dict[str, tuple[type, Any, Any]] = {
@@ -22,6 +22,8 @@ _SEQUENCES = {"list": list, "tuple": tuple}
 
 def gather_column(column: HostColumn, axis: int) -> HostRows:
     """All replicas' rows in order. For a dataset function's batches, all hosts must call it."""
+    if isinstance(column, StackedColumn) and arrays.checked_int(axis, "gather") == 1:
+        return [gather_column(step, 0) for step in column.steps]
     if arrays.checked_int(axis, "gather") != 0:
         raise ValueError("A column of strings or other objects can only be gathered with axis=0.")
     if column.is_complete:

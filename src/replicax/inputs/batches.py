@@ -7,7 +7,9 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from replicax.core import arrays
+from replicax.core.context import warn
 from replicax.inputs import containers, leaves
+from replicax.inputs.row_lists import RowList, nodes_of, row_lists
 
 # The shape and dtype of each leaf of a batch.
 LeafTypes: TypeAlias = tuple[leaves.LeafType, ...]
@@ -104,6 +106,9 @@ class HostBatch:
         first = next(i for i, (shape, _) in enumerate(self.types) if shape)
         for index, (shape, _) in enumerate(self.types):
             if shape and shape[0] != rows:
+                for found in row_lists(self.tree, self.types):
+                    if first in found.leaves or index in found.leaves:
+                        raise ValueError(self._row_list_message(found))
                 raise ValueError(
                     f"{self.name(index)} has {shape[0]} rows, but {leaf_paths(self.tree)[first]} "
                     f"has {rows}. Give all leaves the same first axis, and pass other arrays to "
@@ -112,10 +117,24 @@ class HostBatch:
                 )
         return rows
 
+    def warn_of_row_lists(self) -> None:
+        """A list of columns may look just the same, so this cannot be an error."""
+        for found in row_lists(self.tree, self.types):
+            if found.has_equal_items(self.types):
+                return warn(f"{self._row_list_message(found)} If they are columns, use a tuple.")
+
+    def _row_list_message(self, found: RowList) -> str:
+        return (
+            f"{self.name(found.leaves[0])} is in a list of {found.length} items, "
+            "which seem to be rows. But each array in a list is split along its own first axis. "
+            "Pad the rows to one shape and stack them, as "
+            "`jax.tree.map(lambda *x: np.stack(x), *rows)` does, or keep "
+            "them on the host with `np.fromiter(rows, object)`."
+        )
+
     def require_no_rows_in_tuple(self) -> None:
         """`zip(*examples)` gives a tuple of numbers, each of which would go to every replica."""
-        nodes = [(self.tree, 0)]
-        for node, start in nodes:
+        for node, start in nodes_of(self.tree):
             count, types = node.num_leaves, self.types[start : start + node.num_leaves]
             is_flat = count > 1 and node.node_data()[0] is tuple and node.num_nodes == count + 1
             if is_flat and count == self.rows and not any(shape for shape, _ in types):
@@ -124,9 +143,6 @@ class HostBatch:
                     f"{count} rows. Make it a list if it has an entry for each row, or a dict if "
                     "it is for the whole batch."
                 )
-            for child in node.children():
-                nodes.append((child, start))
-                start += child.num_leaves
 
     def checksum(self) -> int:
         """Tells batches with different contents apart, in any process."""

@@ -7,11 +7,44 @@ process, and make the user's own registration fail.
 import dataclasses
 import functools
 import types
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NoReturn
 
 import jax
+import numpy as np
 from jax.tree_util import DictKey, GetAttrKey
+
+from replicax.core.operators import ArrayOperators
+
+
+class _MethodBesideColumn(ArrayOperators):
+    """A dict's method whose name is also a key. As in pandas, the attribute is not the column."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._method(*args, **kwargs)
+
+    @property  # JAX only asks whether it is there, and would then raise an error of its own.
+    def __jax_array__(self) -> NoReturn:  # type: ignore[override]
+        name = self._method.__name__
+        raise TypeError(
+            f"`batch.{name}` is a dict's method. For the column, use `batch[{name!r}]`."
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and hasattr(np.ndarray, name):
+            return self.__jax_array__
+        raise AttributeError(name)
+
+
+def _method(name: str) -> Any:
+    def get(batch: dict[Any, Any]) -> Any:
+        method = getattr(dict, name).__get__(batch)
+        return _MethodBesideColumn(method) if name in batch else method
+
+    return property(get)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -19,6 +52,7 @@ class AttributeDict(dict[Any, Any]):
     """A dict whose keys are attributes too, as a tokenizer's and a DataFrame's are."""
 
     __slots__ = ()
+    items, keys, values = _method("items"), _method("keys"), _method("values")
 
     def __getattr__(self, name: str) -> Any:
         try:

@@ -3,6 +3,7 @@
 import ast
 import itertools
 import re
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,15 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from replicax.core import arrays
+from replicax.core import arrays, jax_compat
 from replicax.core.host_columns import CommonName, HostColumn
 from replicax.core.mesh import ReplicaMesh, outside_user_mesh
-from replicax.core.values import ReplicaSpec
+from replicax.core.values import PerReplica, ReplicaSpec
 from replicax.inputs.batches import HostBatch, LeafTypes, leaf_paths, rows_of
 from replicax.inputs.leaves import HOST_COLUMN, HostType, LeafType
 
 Batches = Sequence[HostBatch | None]
 _FLAGS = {HostType("True"), HostType("False")}
+# The single numbers of batches that were dealt whole, and which replicas had a batch.
+dealt_numbers: weakref.WeakKeyDictionary[PerReplica, Sequence[bool]] = weakref.WeakKeyDictionary()
 
 
 class StepLayout:
@@ -34,6 +37,7 @@ class StepLayout:
         self, replicas: ReplicaMesh, tree: PyTreeDef, specs: Sequence[ReplicaSpec | None]
     ) -> None:
         self.replicas, self.tree, self.specs = replicas, tree, specs
+        self._placers: dict[tuple[arrays.Shape, Any], _Placer] = {}
 
     def _shards(self, leaves: Sequence[Any], axis: int, dtype: Any) -> Callable[[int], Any]:
         """A function from a replica's id to its shard. `leaves` has one leaf of each batch."""
@@ -100,16 +104,45 @@ class StepLayout:
                 return (jnp if arrays.is_key(dtype) else np).zeros(shape, dtype)
             return shard if shard.shape == shape else arrays.pad_to(shard, shape)
 
-        replicas = self.replicas
-        if replicas.size == 1:
-            # Either sharding is whole. That of rows tells `strategy.jit` that this is a batch.
-            sharding = replicas.split if shape else replicas.replicated
-            return jax.make_array_from_callback(shape, sharding, lambda _: padded(0))
+        if (placer := self._placers.get((shape, dtype))) is None:
+            placer = self._placers[shape, dtype] = _Placer(self.replicas, shape)
+        return placer(padded)
 
-        def on_device(index: Any) -> Any:
-            return padded(index[0].start)[None]
 
-        return jax.make_array_from_callback((replicas.size, *shape), replicas.split, on_device)
+class _Placer:
+    """Puts shards of one shape and dtype on their replicas.
+
+    JAX's checks take longer than a small transfer, so only the first array goes through them.
+    """
+
+    def __init__(self, replicas: ReplicaMesh, shape: arrays.Shape) -> None:
+        self._is_stacked = replicas.size > 1
+        self._shape = (replicas.size, *shape) if self._is_stacked else shape
+        # On one replica either is whole. That of rows tells `strategy.jit` that this is a batch.
+        self._sharding = replicas.split if self._shape else replicas.replicated
+        indices = self._sharding.addressable_devices_indices_map(self._shape)
+        self._devices = list(indices)
+        self._replica_ids = list(map(self._replica_at, indices.values()))
+        self._put: Callable[[Sequence[np.ndarray]], jax.Array] | None = None
+
+    def _replica_at(self, index: Any) -> int:
+        return index[0].start if self._is_stacked else 0
+
+    def __call__(self, shard_of: Callable[[int], Any]) -> jax.Array:
+        shards = {
+            i: shard_of(i)[None] if self._is_stacked else shard_of(i) for i in self._replica_ids
+        }
+        # Whether a wider type is kept depends on a setting that may differ between threads.
+        is_plain = all(type(x) is np.ndarray and x.itemsize <= 4 for x in shards.values())
+        if self._put and is_plain:
+            return self._put([shards[i] for i in self._replica_ids])
+        array = jax.make_array_from_callback(
+            self._shape,
+            self._sharding,
+            lambda index: shards[self._replica_at(index)],
+        )
+        self._put = jax_compat.device_put_like(array, self._devices)
+        return array
 
 
 def _stack(leaves: Sequence[Any]) -> Any:
@@ -164,6 +197,7 @@ class WholeLayout(StepLayout):
         self._by_leaf = list(zip(*filter(None, types)))  # Each leaf's types in the real batches.
         self._common: dict[int, bool | str] = {}  # Flags and names that all batches agree on.
         self.specs = [self._spec(index, found) for index, found in enumerate(self._by_leaf)]
+        self._numbers = [i for i, spec in enumerate(self.specs) if spec and not spec.padded_shape]
         self.is_even = all(self._has_batch) and all(s is None or s.is_even for s in self.specs)
         if not all(self._has_batch) and not any(found[0][0] for found in self._by_leaf):
             self.warning = (
@@ -171,6 +205,13 @@ class WholeLayout(StepLayout):
                 "be empty. As in TensorFlow, those replicas get zeros, which a mean would count. "
                 "Yield `x[None]`, or a multiple of the number of replicas."
             )
+
+    def place(self, batches: Batches) -> Any:
+        placed = super().place(batches)
+        if self._numbers and self.replicas.size > 1:
+            leaves = self.tree.flatten_up_to(placed)
+            dealt_numbers.update({leaves[i]: self._has_batch for i in self._numbers})
+        return placed
 
     def _spec(self, index: int, found: Sequence[LeafType]) -> ReplicaSpec | None:
         dtypes = {dtype for _, dtype in found}

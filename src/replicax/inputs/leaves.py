@@ -84,11 +84,16 @@ def is_row_list(node: object) -> bool:
 
 
 def _is_number_rows(node: object) -> bool:
+    """True for nested lists with at least one number, and nothing else. They may be ragged."""
     return (
         type(node) is list
-        and bool(node)
-        and all(_is_scalar(item) or _is_number_rows(item) for item in node)
+        and all(_is_scalar(item) or _is_number_rows(item) or _is_empty(item) for item in node)
+        and not all(map(_is_empty, node))
     )
+
+
+def _is_empty(node: object) -> bool:
+    return type(node) is list and not node
 
 
 def _is_scalar(value: Any) -> bool:
@@ -141,6 +146,11 @@ def own_copy(leaf: Any, what: str) -> Any:
             return array.copy()
         if isinstance(array[()], _SETTING_TYPES):
             return own_copy(array[()], what)
+    if type(leaf) is list and len({len(row) if type(row) is list else -1 for row in leaf}) > 1:
+        raise ValueError(
+            f"{what} is not a rectangular array: its rows have different lengths. Pad them to one "
+            "length and add a mask, or keep them on the host with `np.fromiter(rows, object)`."
+        )
     return np.array(arrays.as_array(leaf, what))
 
 

@@ -123,6 +123,7 @@ class SourceReader:
             batch.require_same_rows()
             if self._tree is None:
                 batch.require_no_rows_in_tuple()
+                batch.warn_of_row_lists()
         self._tree = batch.tree
         self._full_rows = self._full_rows or batch.rows
         if len(self._checked) >= _MOST_CHECKED_TYPES:

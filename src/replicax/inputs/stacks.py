@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from replicax.core.host_columns import ColumnStandIn, HostColumn
 from replicax.core.mesh import outside_user_mesh
 from replicax.core.values import ReplicaSpec
 from replicax.inputs.distributors import InputStep
@@ -25,6 +26,7 @@ class SameShapeSteps(NamedTuple):
     length: int  # `size`, padded to the same length in each call so that one program serves all.
     stacked: Callable[[], list[jax.Array]]  # Each array of all batches, along its `step_axis`.
     done: Callable[[], None]  # Tells the iterator that these batches are used.
+    columns: Callable[[int], list[HostColumn]]  # From a leaf's number to each step's column.
 
 
 # The steps, and a function that raises the error or StopIteration that follows them, if any.
@@ -54,9 +56,12 @@ def _take_from_host_memory(iterator: DistributedIterator, count: int) -> TakenSt
         length = _length(len(run), room)
         stacked = functools.partial(layout.place_stacked, [step.batches for step in run], length)
         done = functools.partial(iterator._consume, run)
-        return SameShapeSteps(
-            Arguments((layout.abstract(run[0].batches),), None), len(run), length, stacked, done
-        )
+
+        def columns(leaf: int) -> list[HostColumn]:
+            return [layout._on_host(leaf, step.batches) for step in run]
+
+        example = Arguments((layout.abstract(run[0].batches),), None)
+        return SameShapeSteps(example, len(run), length, stacked, done, columns)
 
     runs = itertools.groupby(steps, operator.attrgetter("layout"))
     groups = [group(layout, list(run)) for layout, run in runs]
@@ -71,7 +76,25 @@ def _placed_group(run: Sequence[Arguments], room: int) -> SameShapeSteps:
         columns = zip(*[each.arrays for each in [*run, *[first] * (length - len(run))]])
         return [_stack(x, step_axis(kind)) for x, kind in zip(columns, first.array_kinds)]
 
-    return SameShapeSteps(first, len(run), length, stacked, lambda: None)
+    def columns(leaf: int) -> list[HostColumn]:
+        return [each.leaves[leaf] for each in run]
+
+    return SameShapeSteps(first, len(run), length, stacked, lambda: None, columns)
+
+
+def with_columns(
+    result: Any, groups: Sequence[SameShapeSteps], stack: Callable[[list[HostColumn]], Any]
+) -> Any:
+    """The steps' result, with the `stack` of their host columns where it has a stand-in."""
+
+    def fill(leaf: Any) -> Any:
+        if type(leaf) is not ColumnStandIn:
+            return leaf
+        return stack([column for group in groups for column in group.columns(leaf.leaf_number)])
+
+    if not groups[0].example.has_columns:
+        return result
+    return jax.tree.map(fill, result, is_leaf=lambda node: type(node) is ColumnStandIn)
 
 
 def _length(size: int, room: int) -> int:

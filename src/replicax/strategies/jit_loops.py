@@ -50,7 +50,8 @@ def run_jit_steps(
         raise_error()
     if not parts:
         raise StopIteration
-    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts)
+    result = parts[0] if len(parts) == 1 else jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts)
+    return stacks.with_columns(result, groups, list)
 
 
 def _looping(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -90,7 +91,7 @@ def _result_types(loop: JitStep, call: Sequence[Any]) -> Any:
 
 def _require_same_results(types: Sequence[Any]) -> None:
     for other in types[1:]:
-        if other != types[0]:
+        if jax.tree.flatten(other) != jax.tree.flatten(types[0]):
             raise ValueError(
                 f"`run_steps` stacks the results, but the step returns {types[0]} for one batch "
                 f"and {other} for another. No step has run. Return sums and counts, whose shapes "

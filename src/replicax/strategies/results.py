@@ -14,10 +14,11 @@ from replicax.core import arrays, jax_compat
 from replicax.core.context import current
 from replicax.core.enums import ReduceOp
 from replicax.core.host_columns import ColumnStandIn, CommonName, HostColumn
-from replicax.core.mesh import DEFAULT_AXIS_NAME
+from replicax.core.mesh import DEFAULT_AXIS_NAME, outside_user_mesh
 from replicax.core.values import Mirrored, PerReplica, ReplicaSpec
 from replicax.cross_replica import combining
 from replicax.cross_replica.host_rows import gather_column
+from replicax.inputs.layouts import dealt_numbers
 from replicax.inputs.leaves import is_single_value
 from replicax.multihost.fingerprints import is_local
 from replicax.strategies import replica_context
@@ -85,12 +86,17 @@ def _as_hosts_value(strategy: Any, leaf: Any) -> Any:
 def gather(strategy: Any, value: Any, axis: int, pad_value: float | None = None) -> Any:
     if pad_value is not None and arrays.as_array(pad_value, "`pad_value`", canonical=False).ndim:
         raise ValueError(f"`pad_value` must be one number, but is {pad_value!r:.60}.")
-    leaves, tree = jax.tree.flatten(value, lambda x: is_whole_leaf(x) or type(x) is ColumnStandIn)
+    leaves, tree = jax.tree.flatten(
+        value, lambda x: is_whole_leaf(x) or isinstance(x, ColumnStandIn | IndexedSlices)
+    )
     on_host = {
         i: _gathered_on_host(leaf, axis)
         for i, leaf in enumerate(leaves)
         if _stays_on_host(leaf, is_alone=len(leaves) == 1)
     }
+    numbers = [i for i, leaf in enumerate(leaves) if _is_one_number(leaf)]
+    if not current.in_step and len(numbers) < len(leaves):
+        on_host |= {i: _gathered_number(strategy, leaves[i]) for i in numbers}
     if on_host:
         others = tree.unflatten(None if i in on_host else x for i, x in enumerate(leaves))
         gathered = tree.flatten_up_to(gather(strategy, others, axis, pad_value))
@@ -123,14 +129,35 @@ def _stays_on_host(leaf: Any, is_alone: bool) -> bool:
 
 
 def _gathered_on_host(leaf: Any, axis: int) -> Any:
-    if type(leaf) is ColumnStandIn and current.trace_state is None:
-        raise TypeError(
-            "`run_steps` cannot return a column of strings or other objects. Use `strategy.run`."
-        )
     if type(leaf) is ColumnStandIn:
         leaf.refuse()
     column = leaf.column if type(leaf) is CommonName else leaf
-    return gather_column(column, axis) if type(column) is HostColumn else leaf
+    return gather_column(column, axis) if isinstance(column, HostColumn) else leaf
+
+
+def _is_one_number(leaf: Any) -> bool:
+    if type(leaf) is PerReplica:
+        return not leaf._spec.padded_shape
+    return isinstance(leaf, jax.Array) and not leaf.ndim
+
+
+@outside_user_mesh
+def _gathered_number(strategy: Any, number: jax.Array | PerReplica) -> jax.Array:
+    """A batch's one number, or for batches that were dealt whole, that of each."""
+    if not isinstance(number, PerReplica):
+        return number
+    has_batch = dealt_numbers.get(number)
+    shapes = [(int(each),) for each in has_batch or [True] * number._spec.replicas.size]
+    spec = ReplicaSpec.of(number._spec.replicas, shapes, number.dtype)
+    all_numbers = gather(strategy, spec.wrap(number._array[:, None]), 0)
+    if has_batch:
+        return all_numbers
+    if isinstance(all_numbers, jax.core.Tracer) or len(np.unique(all_numbers)) > 1:
+        raise ValueError(
+            "`gather` got a scalar that may differ between replicas, for which axis 0 is out of "
+            "range. Combine it with `strategy.reduce`, or give it an axis with `x[None]`."
+        )
+    return all_numbers[0]
 
 
 def _padded_to_longest(x: jax.Array, axis: int, pad_value: float) -> jax.Array:

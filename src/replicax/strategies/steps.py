@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from replicax.core import arrays
+from replicax.core.host_columns import HostColumn, StackedColumn
 from replicax.core.mesh import ReplicaMesh, cached_per_mesh, outside_user_mesh
 from replicax.core.values import PerReplica, ReplicaSpec
 from replicax.inputs import stacks
@@ -44,13 +45,16 @@ def run_steps(
         raise StopIteration
     first, sizes = programs[0], tuple(group.size for group in groups)
     joined = parts[0] if sizes == (groups[0].length,) else _joiner(first.replicas)(parts, sizes)
-    return first.results.build(list(map(as_per_replica, joined, kinds[0])))
+    result = first.results.build(list(map(as_per_replica, joined, kinds[0])))
+    return stacks.with_columns(result, groups, StackedColumn)
 
 
 def stack_results(results: Sequence[Any]) -> Any:
     """What `run_steps` gives, from the results of separate calls."""
 
     def stack(*values: Any) -> Any:
+        if isinstance(values[0], HostColumn):
+            return StackedColumn(values)
         kind = values[0]._spec if isinstance(values[0], PerReplica) else None
         return as_per_replica(jnp.stack(list(map(_unwrap, values)), step_axis(kind)), kind)
 
