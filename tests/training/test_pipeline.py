@@ -85,6 +85,8 @@ def test_bad_input():
         trace(staged(), stacked={"w": np.ones(4), "b": np.ones(3)})
     with pytest.raises(TypeError, match="Return only the new `x`"):
         trace(staged(), lambda x, p: (x, None))
+    with pytest.raises(TypeError, match="gets 3 of the 6 rows at a time"):
+        trace(staged(), lambda x, p: x * jnp.ones((6, 2)))
     with pytest.raises(ValueError, match="'data' counts replicas"):
         staged().run(
             lambda: rx.pipeline(jnp.add, jnp.ones(2), jnp.ones(2), axis="data", microbatches=1)
@@ -100,6 +102,27 @@ def test_a_layer_reads_a_variable():
         return rx.pipeline(lambda x, w: x * w + gain.value, w, x, axis="stage", microbatches=2)
 
     assert step(np.float32([3, 5]), np.float32([0, 1, 2])).tolist() == [12, 27, 42]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axes", [{"model"}, {"data", "stage", "model"}], ids=["one", "all"])
+def test_a_layer_holds_a_shard_map_and_its_weights_stay_on_their_stage(axes):
+    rules = rx.RulePartitioner({"w": P("stage", None, "model")})
+    mesh = {"data": -1, "stage": 2, "model": 2}
+    strategy = rx.MirroredStrategy(mesh=mesh, variable_partitioner=rules)
+    w, x = RNG.normal(size=(2, 6, 6)).astype("f4"), RNG.normal(size=(4, 6)).astype("f4")
+    columns = P(None, "model")
+    product = jax.shard_map(jnp.dot, in_specs=(P(), columns), out_specs=columns, axis_names=axes)
+
+    @strategy.jit
+    @jax.grad
+    def step(p):
+        return rx.pipeline(product, p["w"], x, axis="stage", microbatches=2).sum()
+
+    placed = strategy.place({"w": w})
+    assert_close(step(placed)["w"], jax.grad(lambda w: (x @ w[0] @ w[1]).sum())(w), rtol=1e-4)
+    gathers = [c for c in rx.explain(strategy, step, placed).collectives if c.kind == "all-gather"]
+    assert not [c for c in gathers if "stage" in c.axes and "6,3]" in c.type]
 
 
 def test_a_layer_that_would_differ_from_one_device_is_reported():

@@ -169,6 +169,10 @@ def _in_stages(flat: _FlatLayer, axis: str, stages: int, microbatches: int) -> _
     def stage(rows: _Arrays, stack: _Arrays, shared: _Arrays) -> _Arrays:
         return lax.scan(lambda rows, params: (layer(rows, params, shared), None), rows, stack)[0]
 
+    # A `shard_map` over all axes must be told of the stages. One over some axes cannot be.
+    is_told = all(axis in axes for axes in _manual_axes(flat, first, one_layer))
+    all_stages = jax.vmap(stage, spmd_axis_name=axis if is_told else None)
+
     def turn(held: _Arrays, inputs: tuple[jax.Array, _Arrays]) -> tuple[_Arrays, _Arrays]:
         number, entering = inputs
         position = jnp.arange(stages)
@@ -180,7 +184,7 @@ def _in_stages(flat: _FlatLayer, axis: str, stages: int, microbatches: int) -> _
             lambda x: _mask_gradient(x, position <= number) if arrays.is_inexact(x.dtype) else x,
             weights,
         )
-        done = on_stages(jax.vmap(stage, spmd_axis_name=axis)(on_stages(rows), *masked))
+        done = on_stages(all_stages(on_stages(rows), *masked))
         return done, done
 
     start = for_each_stage(lax.stop_gradient(first))
@@ -192,7 +196,14 @@ def _with_closure_as_argument(
     flat: _FlatLayer, rows: _Arrays, params: _Arrays
 ) -> tuple[Callable[[_Arrays, _Arrays, _Arrays], _Arrays], _Arrays]:
     """The layer, and the arrays that it closed over and now takes, to mask their gradients too."""
-    layer, closure = jax.closure_convert(lambda rows, params: flat(rows, params), rows, params)
+    try:
+        layer, closure = jax.closure_convert(lambda rows, params: flat(rows, params), rows, params)
+    except (TypeError, ValueError) as error:
+        error.add_note(
+            f"The layer of `pipeline` gets {len(rows[0])} of the {flat.num_rows} rows at a time. "
+            "Any array that has rows, such as a mask, must go inside `x`."
+        )
+        raise
     # A Variable that the layer reads is a reference, which all stages share.
     is_array = [isinstance(jax.typeof(x), jax.core.ShapedArray) for x in closure]
 
@@ -201,6 +212,13 @@ def _with_closure_as_argument(
         return layer(rows, params, *(next(given) if a else x for x, a in zip(closure, is_array)))
 
     return call, list(itertools.compress(closure, is_array))
+
+
+def _manual_axes(flat: _FlatLayer, rows: _Arrays, params: _Arrays) -> list[frozenset[str]]:
+    """The mesh axes of each `shard_map` in the layer."""
+    eqns = jaxprs.all_equations(jax.make_jaxpr(lambda: flat(rows, params))())
+    maps = (eqn for eqn in eqns if eqn.primitive.name == "shard_map")
+    return [jax_compat.shard_map_options(eqn)["axis_names"] for eqn in maps]
 
 
 def _cut(x: jax.Array, microbatches: int, idle_turns: int) -> jax.Array:
