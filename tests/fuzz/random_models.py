@@ -117,8 +117,8 @@ SHARED = {
 # What the layers inside each transformation may not use.
 TRANSFORMATIONS = {
     "jit": set(),
-    "scan": set(),
-    "fori_loop": set(),
+    "scan": {"writes in a cond"},  # JAX cannot differentiate those in a loop, so they raise.
+    "fori_loop": {"writes in a cond"},
     "cond": set(),
     "checkpoint": {"writes"},
     "own cond": {"writes", "collectives", "shared", "gathers"},
@@ -153,6 +153,8 @@ def random_layers(rng, count, depth, by_shard, banned=frozenset()):
         name, inner = str(rng.choice(kinds[kind][1])), ()
         if name in TRANSFORMATIONS:
             inside = banned | TRANSFORMATIONS[name]
+            if name == "cond" and "writes in a cond" in banned:
+                inside |= {"writes"}
             inner = random_layers(rng, rng.integers(1, 4), depth - 1, by_shard, inside)
         layers.append(Layer(name, inner))
     return tuple(layers)
