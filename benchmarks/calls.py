@@ -1,5 +1,6 @@
 """What a call costs beside plain JAX."""
 
+import functools
 import itertools
 import warnings
 
@@ -9,6 +10,7 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 
 import replicax as rx
+from benchmarks.contenders.jax_model import ADAM, example_losses
 from benchmarks.contenders.with_jax import paced
 from benchmarks.contenders.with_replicax import strategy_for, training_step
 from benchmarks.timing import MANY_ROUNDS, compare, timer_of
@@ -76,6 +78,29 @@ def empty_run(settings):
         for name, case in cases.items()
         for writes in (True, False)
     }
+
+
+def many_variables(settings):
+    """A training step with a Variable for each array, beside one with all in one Variable."""
+    strategy, workload = strategy_for(settings.job), WORKLOADS["deep"]
+    (batch,) = strategy.distribute_dataset([workload.batch()])
+    with strategy.scope():
+        params = jax.tree.map(rx.Variable, workload.weights())
+        optimizer = rx.Optimizer(ADAM, params)
+
+    def step(batch):
+        def loss_fn(p):
+            return rx.compute_average_loss(example_losses(workload, p, batch))
+
+        loss, grads = jax.value_and_grad(loss_fn)(jax.tree.map(lambda x: x, params))
+        optimizer.apply_gradients(grads)
+        return loss
+
+    timers = (
+        timer_of(functools.partial(strategy.run, fn, (batch,)), jax.block_until_ready)
+        for fn in (step, training_step(strategy, workload))
+    )
+    return {"deep": compare(*timers, rounds=settings.rounds(MANY_ROUNDS), round_seconds=0.05)}
 
 
 def all_reduce(settings):

@@ -43,6 +43,15 @@ def test_eager_code_is_told_from_traced_code():
     assert (jax_compat.is_eager(), seen) == (True, [False])
 
 
+def test_a_mesh_and_disabled_jit_are_noticed_and_change_the_trace_context():
+    plain = jax_compat.trace_context()
+    assert jax_compat.jits_plainly()
+    for setting in (jax.disable_jit, lambda: jax.set_mesh(jax.make_mesh((2,), ("x",)))):
+        with setting():
+            assert not jax_compat.jits_plainly()
+            assert jax_compat.trace_context() != plain
+
+
 def test_scan_counts():
     def fn(w, x):
         return lax.scan(lambda c, y: ((c[0] * w, c[1] + y), y), (w, w), x)

@@ -7,6 +7,8 @@ from typing import Self
 class Choice(enum.Enum):
     """An enum whose constructor takes a member, or a member's name in any letter case."""
 
+    __hash__ = object.__hash__  # Enum's own runs Python code, and each `reduce` hashes its op.
+
     @classmethod
     def _missing_(cls, value: object) -> Self:
         if isinstance(value, str) and value.upper() in cls.__members__:

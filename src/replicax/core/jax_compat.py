@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 
 import jax
 from jax._src import config as jax_config
-from jax._src.core import NamedAxisEffect
+from jax._src.core import NamedAxisEffect, trace_state_strong_ref
 from jax._src.interpreters import pxla
 from jax.extend import core as jex
 from jax.extend import random as jex_random
@@ -58,7 +58,7 @@ with jax.core.eval_context():
 
 def is_eager() -> bool:
     """True outside every JAX transformation."""
-    return current_trace() is _EAGER_TRACE
+    return trace_state_strong_ref.value is _EAGER_TRACE  # `current_trace`, but quicker.
 
 
 # The values of all the settings in the key of `jax.jit`'s cache of traces.
@@ -356,6 +356,24 @@ def bind_cpu_collectives(ip: str) -> None:
     xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
 
 
+@functools.cache
+def let_each_process_cache_cpu_programs() -> None:
+    """JAX lets only process 0 write to the persistent cache, since all are to read its entries.
+
+    On CPU, each process has keys of its own. The others would compile anew after every restart.
+    """
+    from jax._src import compiler
+
+    write = compiler._cache_write
+    job = types.SimpleNamespace(global_state=types.SimpleNamespace(process_id=0))
+    as_first = types.FunctionType(write.__code__, vars(compiler) | {"distributed": job})
+
+    def write_own(key: str, seconds: float, name: str, backend: Any, *rest: Any) -> None:
+        (as_first if backend.platform == "cpu" else write)(key, seconds, name, backend, *rest)
+
+    compiler._cache_write = write_own  # type: ignore[assignment]
+
+
 def unbound_axis(error: NameError, names: Sequence[str]) -> str | None:
     """Which of these axes a collective named outside any `shard_map`. Only the text tells."""
     words = str(error).partition("unbound axis name: ")[2]
@@ -363,7 +381,12 @@ def unbound_axis(error: NameError, names: Sequence[str]) -> str | None:
 
 
 def is_jit_disabled() -> bool:
-    return jax.config.jax_disable_jit  # type: ignore[attr-defined]
+    return jax_config.disable_jit.value
+
+
+def jits_plainly() -> bool:
+    """Whether `jit` is on and no mesh is set."""
+    return not jax_config.disable_jit.value and not jax.sharding.get_abstract_mesh().axis_names
 
 
 @contextlib.contextmanager

@@ -230,10 +230,12 @@ def outside_user_mesh(fn: Callable[_P, _T]) -> Callable[_P, _T]:
 
     @functools.wraps(fn)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        if jax_compat.jits_plainly():
+            return fn(*args, **kwargs)
         if jax_compat.is_jit_disabled():  # Our own programs need `jit` to place their results.
             with jax.disable_jit(False):
                 return call(*args, **kwargs)
-        if jax.sharding.get_abstract_mesh().empty or not jax_compat.is_eager():
+        if not jax_compat.is_eager():
             return fn(*args, **kwargs)
         with jax.set_mesh(None):
             return fn(*args, **kwargs)

@@ -5,19 +5,22 @@ buckets do not compile again each time that the buckets fall on other replicas.
 """
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from replicax.core import arrays
+from replicax.core import arrays, jax_compat
 from replicax.core.arrays import Shape
-from replicax.core.mesh import ReplicaMesh
+from replicax.core.mesh import ReplicaMesh, cached_per_mesh, outside_user_mesh
 from replicax.core.values import ReplicaSpec
 
 _T = TypeVar("_T")
+_ASSIGNMENTS_KEPT = 256  # On the devices.
 
 
 class ShapeSet(NamedTuple):
@@ -42,6 +45,10 @@ class ShapeAssignment:
         """`of_replica`, as a program takes it."""
         return np.array(self.of_replica, np.int32)
 
+    def array_on(self, replicas: ReplicaMesh) -> Any:
+        """`array`, already on the devices if the call is a real one."""
+        return _placer(replicas)(self.of_replica) if jax_compat.is_eager() else self.array
+
     def fix(self) -> None:
         """Notes that what is being traced is right for this assignment only."""
 
@@ -53,6 +60,14 @@ class ShapeAssignment:
 
     def spec(self, shapes: ShapeSet) -> ReplicaSpec:
         return ReplicaSpec.of(shapes.replicas, self.on_replicas(shapes.by_class), shapes.dtype)
+
+
+@cached_per_mesh
+def _placer(replicas: ReplicaMesh) -> Callable[[tuple[int, ...]], jax.Array]:
+    def place(of_replica: tuple[int, ...]) -> jax.Array:
+        return replicas.place(np.array(of_replica, np.int32), replicas.replicated)
+
+    return functools.lru_cache(_ASSIGNMENTS_KEPT)(outside_user_mesh(place))
 
 
 class TracedAssignment(ShapeAssignment):

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from replicax.collectives import ops
 from replicax.collectives.group import Group
-from replicax.core import arrays, pacing, trees
+from replicax.core import arrays, jax_compat, pacing, trees
 from replicax.core.arrays import Shape
 from replicax.core.context import current
 from replicax.core.enums import ReduceOp
@@ -38,11 +38,12 @@ class Combiner:
     """A compiled collective on PerReplicas' arrays, which all hosts call together."""
 
     def __init__(self, replicas: ReplicaMesh, description: str, fn: Callable[[Any], Any]) -> None:
-        self._replicas = replicas
+        self.replicas = replicas
         self.description = description
         self.fn = fn
         self._is_paced = pacing.is_needed(replicas)
-        self._compiled = outside_user_mesh(jax.jit(fn, out_shardings=replicas.replicated))
+        self._compiled = jax.jit(fn, out_shardings=replicas.replicated)
+        self._shielded = outside_user_mesh(self._compiled)
 
     @property
     def shared(self) -> "Combiner":
@@ -55,10 +56,10 @@ class Combiner:
 
     def __call__(self, stacked: Any) -> Any:
         if current.trace_state is not None:
-            current.trace_state.use(self._replicas)
-        elif self._replicas.hosts.count > 1:
-            self._replicas.hosts.announce(self.description)
-        result = self._compiled(stacked)
+            current.trace_state.use(self.replicas)
+        elif self.replicas.hosts.count > 1:
+            self.replicas.hosts.announce(self.description)
+        result = (self._compiled if jax_compat.jits_plainly() else self._shielded)(stacked)
         if self._is_paced:
             pacing.keep_pace(result)
         return result
@@ -71,7 +72,7 @@ class _AssignedCombiner(NamedTuple):
     assignment: ShapeAssignment
 
     def inputs(self, stacked: Any) -> Any:
-        return stacked, self.assignment.array
+        return stacked, self.assignment.array_on(self.shared.replicas)
 
     def __call__(self, stacked: Any) -> Any:
         return self.shared(self.inputs(stacked))

@@ -231,6 +231,7 @@ def _meet(
     listener: socket.socket | None, members: HostList, timeouts: Timeouts
 ) -> tuple[ClusterHosts, str | None]:
     """Holds the rendezvous. Also returns an IP address at which all other hosts can reach this."""
+    jax_compat.let_each_process_cache_cpu_programs()
     channel, own_ip = open_side_channel(listener, members, timeouts)
     return ClusterHosts(HubClient(channel, members.names, members.index, timeouts)), own_ip
 

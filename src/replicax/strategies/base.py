@@ -33,7 +33,7 @@ from replicax.strategies.replica_context import ReplicaContext, require_argument
 from replicax.strategies.steps import run_steps, stack_results
 from replicax.strategies.views import strategy_html
 from replicax.tracing.arguments import Arguments
-from replicax.tracing.cache import ProgramCache
+from replicax.tracing.cache import NOT_REPEATED, ProgramCache
 from replicax.tracing.global_view.arguments import Selection
 from replicax.tracing.program import Program
 from replicax.tracing.step import build_step
@@ -198,6 +198,8 @@ class Strategy(VariableOwner):
             self._require_cross_replica("run")
         if current.merging:
             return self._run_in_merge_call(fn, args, kwargs)
+        if not kwargs and (result := self._programs.repeat(fn, args)) is not NOT_REPEATED:
+            return result
         arguments = Arguments(args, kwargs)
         if self._runs_eagerly():
             from replicax.tracing.eager.step import EagerStep
@@ -360,7 +362,11 @@ class Strategy(VariableOwner):
         if axis is not None and type(axis) is not int:
             axis = arrays.checked_int(axis, "reduce")
         if type(value) is PerReplica:
-            return combining.reducer(value._spec.on(self._replicas), op, axis)(value._array)
+            spec = value._spec
+            if spec.replicas is not self._own_replicas or current.relocation:
+                spec = spec.on(self._replicas)
+            reducer = spec.programs.get((op, axis)) or combining.reducer(spec, op, axis)
+            return reducer(value._array)
         return results.reduce(self, op, value, axis)
 
     def gather(self, value: Any, axis: int, *, pad_value: float | None = None) -> Any:

@@ -7,9 +7,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from replicax.core import jax_compat
 from replicax.core.context import current, warn
 from replicax.core.jax_settings import tracing_settings
 from replicax.core.shape_assignment import ShapeSet
+from replicax.core.values import PerReplica
 from replicax.tracing.arguments import Arguments, Static
 from replicax.tracing.program import Program
 from replicax.tracing.reach import Reach
@@ -18,6 +20,7 @@ _NEW_FUNCTIONS_BEFORE_WARNING = 5
 _SHAPES_BEFORE_WARNING = 10
 _PROGRAMS_BEFORE_WARNING = 32  # A few length buckets make many sets of shapes.
 _VERSIONS_KEPT = 8  # A step may be given each of a few models in turn.
+NOT_REPEATED = object()
 
 
 def function_name(fn: Any) -> str:
@@ -66,8 +69,11 @@ class _Entry:
         self.references = references
         self.programs: dict[Any, list[_Version]] = {}  # By `_Key`.
         self.has_warned = False
+        # The last call that may be repeated: its version, its signature and JAX's settings.
+        self.latest: tuple[_Version, tuple[Any, tuple[Any, ...]], object] | None = None
 
     def drop_stale(self) -> None:
+        self.latest = None
         self.programs = {
             key: alive
             for key, versions in list(self.programs.items())
@@ -83,6 +89,31 @@ class ProgramCache:
         self._by_shape_set = by_shape_set
         self._entries: dict[Any, _Entry] = {}
         self._new_functions: collections.Counter[Any] = collections.Counter()
+
+    def repeat(self, fn: Any, args: tuple[Any, ...]) -> Any:
+        """Runs the program of the last call if this one is like it, or returns `NOT_REPEATED`.
+
+        This is `program(...).call(...)` for a training loop, in few Python calls. Each of those
+        costs microseconds there, since the devices' threads evict it from the CPU's caches.
+        """
+        is_method = type(fn) is types.MethodType
+        entry = self._entries.get((id(fn.__self__), id(fn.__func__)) if is_method else id(fn))
+        if entry is None or (latest := entry.latest) is None:
+            return NOT_REPEATED
+        (program, reach), (tree, specs), settings = latest
+        if jax_compat.trace_context() != settings or not jax_compat.is_eager():
+            return NOT_REPEATED
+        try:
+            leaves = tree.flatten_up_to((args, None))
+        except (ValueError, TypeError):
+            return NOT_REPEATED
+        for i, leaf in enumerate(leaves):
+            if type(leaf) is not PerReplica or leaf._spec is not specs[i]:
+                return NOT_REPEATED
+            leaves[i] = leaf._array
+        if not reach.is_unchanged(fn) or program.is_stale():
+            return NOT_REPEATED
+        return program.call_again(leaves)
 
     def program(
         self,
@@ -103,6 +134,8 @@ class ProgramCache:
         if versions:
             program, reach = versions[0]
             if reach.is_unchanged(fn) and not program.is_stale():
+                if program.is_repeatable and not current.trace_state and jax_compat.jits_plainly():
+                    entry.latest = versions[0], arguments.signature, jax_compat.trace_context()
                 return program
         entry.drop_stale()
         keys = [_Key(*fields), *([_Key(*fixed)] if uneven else [])]

@@ -120,6 +120,13 @@ class Program:
             else (replicas.split if isinstance(wrapper, ReplicaSpec) else replicas.replicated)
             for wrapper in wrappers
         ]
+        # Whether `call_again` does all that a call needs.
+        self.is_repeatable = (
+            type(self) is Program
+            and replicas.hosts.count == 1
+            and not self._may_call_back
+            and all(type(kind) is ReplicaSpec and kind.is_even for kind in arguments.kinds)
+        )
         self._exchange: Exchange | None = None
         self._pack_moves = -1  # `SharedPack.moves` when `_exchange` was last known to be right.
         self._nested: tuple[Any, Any] = None, None  # Its holders and its `jax.jit` inside a trace.
@@ -256,7 +263,25 @@ class Program:
             return self(arguments.arrays)
         assignment = self._assignment_of(arguments)
         wrappers = list(map(_wrapper, self._assigned(self._kinds_of_wrappers, assignment)))
-        return self([*arguments.arrays, assignment.array], None, wrappers)
+        return self([*arguments.arrays, assignment.array_on(self.replicas)], None, wrappers)
+
+    def call_again(self, args: list[Any]) -> Any:
+        """A call of a program that `is_repeatable`, outside any trace or `jax.set_mesh`."""
+        try:
+            with state_lock:
+                # Once a step with a callback has run, a writer may have to wait for it.
+                is_current = self._pack_moves == SharedPack.moves and not CallbackSteps.have_run
+                outputs = self._exchange.run(args) if is_current else None  # type: ignore[union-attr]
+        except jax.errors.JaxRuntimeError as error:
+            self._add_advice(error)
+            raise
+        if outputs is None:
+            return self(args)
+        if self._is_paced:
+            pacing.keep_pace(outputs[1][:1] or outputs[0][:1])
+        return self.results.build(
+            [wrap(x) if wrap else x for wrap, x in zip(self._wrappers, outputs[1])]
+        )
 
     def result_kinds_for(self, arguments: Arguments) -> list[Any]:
         """`result_kinds`, with the shapes on each replica that these arguments lead to."""
@@ -370,8 +395,7 @@ class Program:
             else:
                 final, outputs = while_writing(self.written, self._run, args)
         except jax.errors.JaxRuntimeError as error:
-            if self.memory_advice and "RESOURCE_EXHAUSTED" in str(error):
-                error.add_note(self.memory_advice)
+            self._add_advice(error)
             raise
         self._has_run = True
         if hosts.count > 1:
@@ -379,6 +403,10 @@ class Program:
         if self._is_paced:
             pacing.keep_pace(outputs[:1] or final[:1])
         return outputs
+
+    def _add_advice(self, error: Exception) -> None:
+        if self.memory_advice and "RESOURCE_EXHAUSTED" in str(error):
+            error.add_note(self.memory_advice)
 
     def _require_transformable(self) -> None:
         for storage in (self.written + self.read)[:1]:

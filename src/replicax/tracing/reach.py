@@ -7,6 +7,7 @@ each call.
 """
 
 import collections
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from replicax.variables.storage import VariableStorage
 from replicax.variables.variable import Variable, is_stateful
 
 _MOST_REFERENCES = 50_000  # A search takes about 0.1 s at most. The nearest objects come first.
+_SMALLEST_BATCH = 8  # Of items that are fetched from a container with one call.
 _DEAD_ENDS = (VariableOwner, VariableStorage, ReplicaMesh)
 _GONE = (LookupError, AttributeError, TypeError, ValueError, RuntimeError)
 
@@ -82,6 +84,18 @@ class _Search:
         return sorted(found)
 
 
+def _batches(search: _Search, edges: Iterable[int], holders: set[int]) -> dict[int, list[int]]:
+    """For each plain container with many of these edges to the ends of routes, those edges."""
+    found = collections.defaultdict(list)
+    for index in edges:
+        start, reference, end = search.edges[index]
+        is_item = reference.follow in (list.__getitem__, tuple.__getitem__, dict.get)
+        is_plain = start > 1 and type(search.objects[start]) in (list, tuple, dict)
+        if is_item and is_plain and end not in holders:
+            found[start].append(index)
+    return {holder: batch for holder, batch in found.items() if len(batch) >= _SMALLEST_BATCH}
+
+
 class Reach:
     """The routes from a function and its static arguments to Variables.
 
@@ -117,6 +131,8 @@ class Reach:
                 needed.add(step)
                 step = search.found_by.get(edges[step][0])
         holders, places = {edges[index][0] for index in needed}, {0: 0, 1: 1}
+        batches = _batches(search, sorted(needed), holders)
+        needed.difference_update(*batches.values())
         self._steps: list[tuple[int, Any, Any]] = []
         self._ends: list[tuple[int, int]] = []
         self._twins: list[tuple[int, int]] = []
@@ -129,6 +145,14 @@ class Reach:
                 self._twins.append((place, places[end]))
             else:
                 places[end] = place
+        self._batches = [
+            (
+                places[holder],
+                operator.itemgetter(*(edges[index][1].key for index in batch)),
+                [id(search.objects[edges[index][2]]) for index in batch],
+            )
+            for holder, batch in batches.items()
+        ]
         self._lengths = [
             (place, len(search.objects[number]))
             for number, place in places.items()
@@ -147,6 +171,9 @@ class Reach:
                 values.append(follow(values[place], key))
             for place, length in self._lengths:
                 if len(values[place]) != length:
+                    return False
+            for place, fetch, identities in self._batches:
+                if list(map(id, fetch(values[place]))) != identities:
                     return False
         except _GONE:
             return False

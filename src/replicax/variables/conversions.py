@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from replicax.core import arrays
+from replicax.core import arrays, jax_compat
 from replicax.core.context import current
 from replicax.core.mesh import (
     ReplicaMesh,
@@ -16,7 +16,7 @@ from replicax.core.mesh import (
     outside_user_mesh,
     own_copy,
 )
-from replicax.variables import shard_ops
+from replicax.variables import shard_ops, zero_arrays
 from replicax.variables.layout import Layout
 from replicax.variables.storage import VariableStorage
 
@@ -175,7 +175,12 @@ def computed(
 
     shardings = [layout.sharding(replicas) for layout in layouts]
     replicas.hosts.announce(f"initialise {storage.job_name}")
-    results = jax.jit(initialize, out_shardings=shardings)(*args)
+    compiled = jax.jit(initialize, out_shardings=shardings)
+    if replicas.platform == "cpu" and jax_compat.is_eager():
+        jaxpr = compiled.trace(*args).jaxpr
+        if (zeros := zero_arrays.if_all_zeros(jaxpr, layouts, replicas)) is not None:
+            return zeros
+    results = compiled(*args)
     return [from_padded_view(x, layout, replicas) for x, layout in zip(results, layouts)]
 
 

@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from replicax.collectives import packing
 from replicax.core.arrays import Shape
-from replicax.core.mesh import ReplicaMesh, cached_per_mesh, outside_user_mesh
+from replicax.core.mesh import ReplicaMesh, cached_per_mesh, outside_user_mesh, own_copy
 from replicax.variables.layout import Layout
 
 # Fewer arrays than this gain too little to pay for compiling the moves in and out of a pack.
@@ -81,7 +81,7 @@ class Packing:
 
     def packed(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
         """`to_buffers` outside a trace. It needs no other host."""
-        return on_this_host(self.replicas, pack_each, self._members(arrays)) + self._rest(arrays)
+        return pack_now(self._members(arrays), self.replicas) + self._rest(arrays)
 
     def unpacked(self, buffers: Sequence[jax.Array]) -> list[jax.Array]:
         """`to_arrays` outside a trace. It needs no other host."""
@@ -91,13 +91,24 @@ class Packing:
         return self._in_order(members, buffers)
 
 
+def pack_now(members: Sequence[Sequence[Any]], replicas: ReplicaMesh) -> list[jax.Array]:
+    """One mirrored pack for each list of mirrored arrays. It needs no other host."""
+    on_devices = [x for each in members for x in each if isinstance(x, jax.Array)]
+    if replicas.platform != "cpu" or not all(x.is_ready() for x in on_devices):
+        return on_this_host(replicas, _pack_each, members)
+    # To compile a program of so many arguments takes far longer than to copy them with NumPy.
+    vectors = [np.concatenate([np.asarray(own_copy(x)) for x in each], None) for each in members]
+    with jax.core.eval_context():
+        return [outside_user_mesh(replicas.place)(x, replicas.replicated) for x in vectors]
+
+
 def on_this_host(
     replicas: ReplicaMesh, fn: Callable[..., Any], inputs: Any, *static: Any
 ) -> list[jax.Array]:
     """`fn(inputs, *static)`, compiled, from and to mirrored arrays. It needs no other host."""
     everywhere = replicas.replicated
     local, compiled = _compiled_for_this_host(replicas, fn, len(static))
-    with jax.core.eval_context():
+    with jax.core.eval_context(), jax.transfer_guard_host_to_device("allow"):  # For offsets.
         if local is everywhere:
             return compiled(inputs, *static)
         return _seen_on(everywhere, compiled(_seen_on(local, inputs), *static))
@@ -116,7 +127,7 @@ def _compiled_for_this_host(
     return local, outside_user_mesh(compiled)
 
 
-def pack_each(members: Sequence[Sequence[jax.Array]]) -> list[jax.Array]:
+def _pack_each(members: Sequence[Sequence[jax.Array]]) -> list[jax.Array]:
     return list(map(packing.pack, members))
 
 

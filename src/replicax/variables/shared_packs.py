@@ -16,7 +16,7 @@ from replicax.collectives import packing
 from replicax.core.arrays import Shape
 from replicax.core.mesh import ReplicaMesh, in_new_buffers
 from replicax.variables.layout import Layout
-from replicax.variables.packs import on_this_host, pack_each
+from replicax.variables.packs import on_this_host, pack_now
 from replicax.variables.storage import VariableStorage, state_lock
 
 
@@ -101,7 +101,7 @@ class SharedPack:
             return [np.zeros(layout.shape, layout.dtype) for layout in slot.layouts]
 
         members = [x for slot in self.slots for x in reversed(arrays_in(slot))]
-        return on_this_host(self.replicas, pack_each, [members])[0]
+        return pack_now([members], self.replicas)[0]
 
     def take_result(self, buffer: jax.Array) -> None:
         """Stores what a program made of the present buffer."""

@@ -101,6 +101,11 @@ class TraceState:
         """All the `lengths`, but not who has which. So the program suits other assignments too."""
         if self.lengths_on_replicas is None:
             return None
+        if self._assignment and self._assignment.tracer is None:  # The step's own trace has ended.
+            raise RuntimeError(
+                "A custom derivative cannot be applied from outside the step, because on this "
+                "uneven batch it uses other replicas' lengths. Take the gradient inside the step."
+            )
         lengths = self.lengths_on_replicas(x.shape[axis])
         # All shapes' traces must carry the same note, which proves the answer right.
         mark([0], Note.LENGTHS, lengths)
