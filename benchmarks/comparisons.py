@@ -59,6 +59,9 @@ class Comparison:
 COMPARISONS = {
     "global_view": Comparison("global_view:steps", "Global view", "`strategy.jit`", "Peer"),
     "empty_run": Comparison("calls:empty_run", "Empty `run` and `reduce`", theirs="Plain JAX"),
+    "many_variables": Comparison(
+        "calls:many_variables", "A training step", "A Variable for each array", "One Variable"
+    ),
     "all_reduce": Comparison("calls:all_reduce", "All-reduce, per replica", theirs="`lax.psum`"),
     "run_steps": Comparison("calls:run_steps", "100 steps", "`run_steps`", "Python loop"),
     "import": Comparison("startup:imports", "Import", "replicax, after jax", "jax"),
