@@ -52,7 +52,7 @@ class StepPart:
                 yield name, measure_steps(sized, teams, options.rounds or self.rounds)
 
 
-_TUNED_PEERS = (*EXPERT, "shard_map_allocator", *DDP)
+_TUNED_PEERS = (*EXPERT, *DDP)
 STEP_PARTS = {
     "one_process": StepPart(
         "One process",
@@ -64,7 +64,7 @@ STEP_PARTS = {
     ),
     "two_processes": StepPart("Two processes", ("replicax", *_TUNED_PEERS), 2),
     "link_1": StepPart("1 Gbit/s", ("replicax", "replicax_jit", *_TUNED_PEERS, *LIMITS), 2, 1),
-    "link_10": StepPart("10 Gbit/s", ("replicax", *EXPERT, *DDP, *LIMITS), 2, 10, rounds=7),
+    "link_10": StepPart("10 Gbit/s", ("replicax", *_TUNED_PEERS, *LIMITS), 2, 10, MODELS[1:], 7),
     "sharded": StepPart("1 Gbit/s, fully sharded", ("replicax_sharded", "fsdp2"), 2, 1, MODELS[1:]),
     "balanced": StepPart("1 Gbit/s, little compute", ("replicax", *LIMITS), 2, 1, ("balanced",)),
     "keras": StepPart(

@@ -7,7 +7,7 @@ from benchmarks.contenders import Trainer
 from benchmarks.workloads import ADAM_EPSILON, LEARNING_RATE, WORKLOADS
 
 # Shorter steps get a longer epoch, so that setting up a call of `fit` is not most of the time.
-_EPOCH_STEPS = {WORKLOADS["tiny"]: 300, WORKLOADS["deep"]: 60, WORKLOADS["wide"]: 15}
+_EPOCH_STEPS = {WORKLOADS["tiny"]: 300, WORKLOADS["deep"]: 60, WORKLOADS["wide"]: 10}
 
 
 def _trainer(workload, scope, make_dataset=None):
