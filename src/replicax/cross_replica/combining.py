@@ -198,7 +198,7 @@ def _uneven_gatherer(
     """The result depends on each replica's length on `axis`, so those are part of the program."""
     group, by_axis = Group.of(replicas), list(zip(*shapes.by_class))
     ragged = [i for i, each in enumerate(by_axis) if i != axis and len(set(each)) > 1]
-    value = None if filler is None else np.frombuffer(filler, shapes.dtype)[0]
+    value: Any = None if filler is None else np.frombuffer(filler, shapes.dtype)[0]
 
     def combine(x: jax.Array, shape_class: jax.Array) -> jax.Array:
         for i in ragged:

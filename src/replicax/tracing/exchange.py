@@ -78,7 +78,7 @@ class Exchange:
     def _merge(self, borrowed: list[jax.Array], final: list[jax.Array]) -> None:
         for holder, place in self._to_write:
             if isinstance(holder, PackUse):
-                holder.pack.merge_result(*borrowed[place], *final[place], holder.written)
+                holder.pack.merge_result(borrowed[place.start], final[place.start], holder.written)
             else:
                 holder.take_results(final[place])
 

@@ -111,6 +111,7 @@ def _trace_step(
         return checked_shard_uses(trace, arguments, replicas)
 
     equal_weights: list[str] = []
+    shapes: list[tuple[Shape, ...]]
     num_classes = max(assignment.of_replica) + 1 if assignment else 1
     avals = [tuple(_local_type(kind, number) for kind in kinds) for number in range(num_classes)]
     if assignment is None:

@@ -93,7 +93,7 @@ class Packing:
 
 def pack_now(members: Sequence[Sequence[Any]], replicas: ReplicaMesh) -> list[jax.Array]:
     """One mirrored pack for each list of mirrored arrays. It needs no other host."""
-    on_devices = [x for each in members for x in each if isinstance(x, jax.Array)]
+    on_devices: list[Any] = [x for each in members for x in each if isinstance(x, jax.Array)]
     if replicas.platform != "cpu" or not all(x.is_ready() for x in on_devices):
         return on_this_host(replicas, _pack_each, members)
     # To compile a program of so many arguments takes far longer than to copy them with NumPy.

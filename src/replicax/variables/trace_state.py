@@ -115,7 +115,7 @@ class TraceState:
         """The sum of the `lengths`. It is traced if it depends on the assignment."""
         lengths, assignment = self.distinct_lengths(x), self._assignment
         if lengths is None or assignment is None:
-            return lengths and sum(lengths)
+            return sum(lengths) if lengths else None
         is_nested = jax.sharding.get_abstract_mesh().manual_axes != self._manual_axes
         may_overflow = max(lengths) * len(assignment.of_replica) >= 2**31
         if len(set(lengths)) == 1 or is_nested or may_overflow or not assignment.may_be_read:

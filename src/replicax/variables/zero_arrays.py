@@ -37,8 +37,8 @@ def _are_zeros(closed: jax_compat.AnyJaxpr, inputs: Sequence[bool]) -> list[bool
 
     for eqn in jaxpr.eqns:
         operands = list(map(is_zero, eqn.invars))
-        if jaxprs.is_plain_call(eqn):
-            known.update(zip(eqn.outvars, _are_zeros(jaxprs.called_jaxpr(eqn), operands)))
+        if jaxprs.is_plain_call(eqn) and (body := jaxprs.called_jaxpr(eqn)):
+            known.update(zip(eqn.outvars, _are_zeros(body, operands)))
         elif eqn.primitive.name in ("broadcast_in_dim", "copy", "pad"):
             known[eqn.outvars[0]] = all(operands)
         elif eqn.primitive.name == "convert_element_type":
