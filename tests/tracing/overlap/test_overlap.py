@@ -10,6 +10,8 @@ from tools import assert_close, mirrored, mlp_batches, mlp_params, row_losses, t
 import replicax as rx
 from replicax.explanation.arguments import program_on
 from replicax.explanation.hlo import HloModule
+from replicax.tracing.overlap import passes
+from replicax.tracing.overlap.gatherers import CpuGatherer, Gatherer
 
 pytestmark = pytest.mark.slow
 
@@ -123,10 +125,10 @@ def test_each_gather_runs_beside_the_layer_before():
     assert step.temporary_bytes < 7 * 4 * WIDTH**2
 
 
-@pytest.mark.parametrize("shard_state", ["auto", True])
-def test_overlapped_sums_give_one_devices_result(shard_state):
+@pytest.mark.parametrize(("shard_state", "row_counts"), [("auto", [1]), (True, [6, 6])])
+def test_overlapped_sums_give_one_devices_result(shard_state, row_counts):
     sizes = (WIDTH, WIDTH + 1, WIDTH, WIDTH)
-    params, batches = mlp_params(sizes), mlp_batches([6, 6, 1], sizes)
+    params, batches = mlp_params(sizes), mlp_batches(row_counts, sizes)
     weights, optimizer = train(on_slow_link(2), CLIPPED, params, batches, shard_state=shard_state)
     assert_close(weights.value, train_plain(CLIPPED, params, batches))
     is_sharded = any(layout.sharded_dims for layout in optimizer.state._storage.layouts)
@@ -153,8 +155,10 @@ def test_sums_in_a_loop_keep_their_values_and_callbacks():
     assert len(calls) == 4
 
 
-def test_prefetching_gives_one_devices_result():
+@pytest.mark.parametrize(("kind", "row_counts"), [(CpuGatherer, [3]), (Gatherer, [8, 8])])
+def test_prefetching_gives_one_devices_result(kind, row_counts, monkeypatch):
     """With padding, copies of shards, a short batch, and a layer that is used twice."""
+    monkeypatch.setattr(passes, "CpuGatherer", kind)  # The other is what a TPU gets.
 
     def losses(params, batch):
         @jax.checkpoint
@@ -170,7 +174,7 @@ def test_prefetching_gives_one_devices_result():
 
     first, *stack, last = mlp_params((5,) * 6)
     params = {"first": first, "stack": jax.tree.map(lambda *x: np.stack(x), *stack), "last": last}
-    batches = mlp_batches([8, 3], (5, 5))
+    batches = mlp_batches(row_counts, (5, 5))
     strategy = on_slow_link(4, variable_partitioner=rx.fixed_size_partitioner(2, axis=-1))
     with strategy.scope():
         weights = rx.Variable(params)
@@ -193,3 +197,30 @@ def test_a_step_with_compiler_options_can_be_transformed():
 
     assert jax.jit(total)(3.0) == total(3.0) == 18
     assert jax.grad(total)(3.0) == 12
+
+
+def test_layers_that_cannot_be_prefetched_stay_right():
+    """One that the layer before chooses, and those of a loop that counts for itself."""
+
+    def losses(stack, batch, total=lambda x: x):
+        x, _ = layer(batch["x"], stack[0])
+        x, _ = layer(x, stack[1 + (total(x.sum()) > 0).astype("int32")])
+        x = jax.lax.fori_loop(0, 3, lambda i, x: layer(x, stack[i])[0], x)
+        return jnp.sum((x - batch["y"]) ** 2, axis=1)
+
+    def on_replica(stack, batch):
+        total = lambda x: rx.get_replica_context().all_reduce("sum", x)  # noqa: E731
+        return rx.compute_average_loss(losses(stack, batch, total))
+
+    stack, batches = np.stack([p["w"] for p in mlp_params((4,) * 4)]), mlp_batches([4, 4], (4, 4))
+    strategy = on_slow_link(2, variable_partitioner=rx.fixed_size_partitioner(2, axis=-1))
+    with strategy.scope():
+        weights = rx.Variable(stack)
+        optimizer = rx.Optimizer(CLIPPED, weights)
+
+    def step(batch):
+        optimizer.apply_gradients(jax.grad(on_replica)(weights.local, batch))
+
+    for batch in strategy.distribute_dataset(batches):
+        strategy.run(step, (batch,))
+    assert_close(weights.value, train_plain(CLIPPED, stack, batches, losses))

@@ -21,8 +21,6 @@ from replicax.core.jax_compat import AnyJaxpr
 from replicax.jaxprs.markers import note_of
 from replicax.tracing.overlap.ordering import after, in_background, true_after
 
-_SUMS = ("psum", "reduce_scatter", "all_to_all")  # Gloo scatters gradients with the last.
-
 
 def has_large_sums(closed: AnyJaxpr) -> bool:
     """Whether there is one to send early, and another to compute meanwhile."""
@@ -55,7 +53,7 @@ def with_overlapped_sums(closed: AnyJaxpr, args: Sequence[Any]) -> list[Any]:
 
 def _is_large_sum(eqn: jex.JaxprEqn) -> bool:
     return (
-        eqn.primitive.name in _SUMS
+        eqn.primitive.name == "psum"
         and len(eqn.invars) == 1
         and packing.bytes_of(jaxprs.type_of(eqn.invars[0])) >= packing.LARGE_BYTES
     )
@@ -115,11 +113,10 @@ class _Wave:
             return {each: each.send(each.operand) for each in self.sums}
         done, results = true_after([each.operand for each in self.sums]), {}
         for each in sorted(self.sums, key=lambda each: each.depth):
-            if each.depth < last:
-                total, arrived = in_background(each.send, each.operand)
-                results[each] = after(done & arrived, total)
-            else:  # Nothing is left to overlap with, so it may as well reuse the others' memory.
-                results[each] = each.send(after(done, each.operand))
+            # The last has no backward pass left beside it, so it may reuse the others' memory.
+            operand = after(done, each.operand) if each.depth == last else each.operand
+            total, scalars = in_background(each.send, operand)
+            results[each] = after(true_after([done, *scalars]), total)
         return results
 
 

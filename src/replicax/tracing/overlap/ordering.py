@@ -33,25 +33,26 @@ def after(true: jax.Array, x: jax.Array) -> jax.Array:
 
 def in_background(
     collective: Callable[[jax.Array], jax.Array], x: jax.Array, *, skip: jax.Array | None = None
-) -> tuple[jax.Array, jax.Array]:
-    """`collective(x)` on another thread, or zeros if all replicas `skip` it, and a True.
+) -> tuple[jax.Array, list[jax.Array]]:
+    """`collective(x)` on another thread, or zeros if all replicas `skip` it, and some scalars.
 
     Gloo blocks the thread that calls it, and with it all the work that is queued on that thread.
-    The True must be used, or XLA drops what moves the collective.
+    Pass the scalars to `true_after` at the end of that work: whatever reuses their memory waits.
     """
 
-    def run(flat: jax.Array, number: jax.Array) -> tuple[jax.Array, jax.Array]:
-        fillers = [number + i for i in range(1, _FILLERS + 1)]
+    def run(flat: jax.Array, number: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
         # The reshape costs nothing, but puts the collective after the fillers.
-        return collective(flat.reshape(x.shape)), true_after(fillers)
+        return collective(flat.reshape(x.shape)), [number + i for i in range(1, _FILLERS + 1)]
 
-    def zeros(*_: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def zeros(_: jax.Array, number: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
         like = jax.eval_shape(collective, x)
-        return jnp.zeros(like.shape, like.dtype), jnp.bool_(True)
+        return jnp.zeros(like.shape, like.dtype), [number] * _FILLERS
 
     skip = _hidden(False) if skip is None else skip
-    return lax.cond(skip, zeros, run, x.reshape(1, 1, -1), _hidden(0))
+    number = skip.astype(jnp.int32)  # Also the `cond`'s own index, which is so kept alive.
+    result, fillers = lax.cond(skip, zeros, run, x.reshape(1, 1, -1), number)
+    return result, [number, *fillers]
 
 
-def _hidden(constant: int) -> jax.Array:
+def _hidden(constant: bool) -> jax.Array:
     return lax.optimization_barrier(jnp.asarray(constant))

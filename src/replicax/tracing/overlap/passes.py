@@ -1,20 +1,22 @@
 """Chooses the rewrite that lets a step's collectives run beside its arithmetic."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from replicax.core.jax_compat import AnyJaxpr
 from replicax.core.mesh import ReplicaMesh
 from replicax.tracing.overlap import gradient_sums, prefetching
+from replicax.tracing.overlap.gatherers import CpuGatherer, Gatherer
 from replicax.tracing.trace import Trace
 
 
 def is_overlapped(trace: Trace, replicas: ReplicaMesh) -> bool:
-    """On a fast link, CPU hosts send with the same cores that compute, so nothing is gained.
-
-    The rewrites would also gather arrays that the compiler shards.
-    """
-    return replicas.has_slow_link and not replicas.other_axes and not trace.is_global
+    """Whether the step is rewritten, if it has anything to overlap."""
+    if replicas.other_axes or trace.is_global:  # The compiler places collectives of its own.
+        return False
+    # On a fast link, CPU hosts send with the same cores that compute, so nothing is gained.
+    return replicas.has_slow_link or (replicas.platform == "tpu" and trace.unshards)
 
 
 def overlapping(
@@ -24,6 +26,7 @@ def overlapping(
     if not is_overlapped(trace, replicas):
         return None
     if trace.unshards:  # It has no room to keep all of its gradients whole.
-        return prefetching.with_prefetching
+        kind = CpuGatherer if replicas.platform == "cpu" else Gatherer
+        return functools.partial(prefetching.with_prefetching, kind)
     has_sums = gradient_sums.has_large_sums(trace.jaxpr)
     return gradient_sums.with_overlapped_sums if has_sums else None
