@@ -25,6 +25,8 @@ from tools import (
 )
 
 import replicax as rx
+from replicax.core import jax_compat
+from replicax.variables import packs
 
 SIZES = (5, 6, 4, 7, 4, 6, 5, 4, 3)
 PARAMS = mlp_params(SIZES)
@@ -223,6 +225,49 @@ def test_another_member_is_written_while_a_step_with_a_callback_runs(with_a_step
     monkeypatch.setattr(Exchange, "give_back", after_the_writes)
     strategy.run(step)
     assert _firsts(variables) == [2, 3, 3, 4, 5, 6, 7, 70, 9 + with_a_step, 10 + with_a_step]
+
+
+def test_a_callback_reads_packed_variables_with_no_program(monkeypatch):
+    strategy, seen = mirrored(2), []
+    variables, packed = _counters(strategy), variable(strategy, [np.ones(2, "f4")] * 8)
+    packed.assign([np.full(2, i, "f4") for i in range(8)])
+
+    def read():
+        seen.append([*_firsts(variables), *(x[0] for x in packed.numpy())])
+
+    def step():
+        jax.debug.callback(read)
+        _adding(variables)()
+
+    strategy.run(lambda: packed.assign([x + 1 for x in packed.value]).value)
+    on_this_host = packs.on_this_host
+
+    def refusing(*args):
+        assert not jax_compat.is_in_callback(), "With larger arrays, this would wait for ever."
+        return on_this_host(*args)
+
+    monkeypatch.setattr(packs, "on_this_host", refusing)
+    for _ in range(2):
+        strategy.run(step)
+    assert seen == [[*range(i, i + 10), *range(1, 9)] for i in (0, 0, 1, 1)]
+
+
+@pytest.mark.parametrize("in_host_memory", [True, False])
+def test_members_of_many_shapes_are_read_and_assigned(in_host_memory, monkeypatch):
+    """On CPU that compiles nothing. Other devices, and results still to come, need programs."""
+    monkeypatch.setattr(packs, "are_in_host_memory", lambda *_: in_host_memory)
+    strategy, want = mirrored(2), [np.arange(i % 3 + 1) + i / 7 for i in range(8)]
+    with jax.enable_x64(True):
+        variables = [variable(strategy, x) for x in want]
+        step = _adding(variables)
+        strategy.run(step)
+        with recording_compiles() as compiles:
+            for i in (1, 6):
+                variables[i].assign(-variables[i].numpy())
+                want[i] = -want[i] - 2
+            strategy.run(step)
+    assert bool(compiles) != in_host_memory
+    assert_close([each.numpy() for each in variables], [x + 2 for x in want], 1e-12, 0)
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ is as much as its arithmetic.
 
 import collections
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from replicax.collectives import packing
+from replicax.core import jax_compat
 from replicax.core.arrays import Shape
 from replicax.core.mesh import ReplicaMesh, cached_per_mesh, outside_user_mesh, own_copy
 from replicax.variables.layout import Layout
@@ -87,19 +88,62 @@ class Packing:
         """`to_arrays` outside a trace. It needs no other host."""
         packs = buffers[: len(self._packs)]
         replicas = self.replicas
-        members = on_this_host(replicas, _unpack_each, packs, self._shapes, replicas.platform)
+        if can_run_no_program(replicas):
+            pairs = zip(packs, self._shapes)
+            members = [x for pack, shapes in pairs for x in copied_out(pack, 0, shapes, replicas)]
+        else:
+            members = on_this_host(replicas, _unpack_each, packs, self._shapes, replicas.platform)
         return self._in_order(members, buffers)
 
 
 def pack_now(members: Sequence[Sequence[Any]], replicas: ReplicaMesh) -> list[jax.Array]:
     """One mirrored pack for each list of mirrored arrays. It needs no other host."""
-    on_devices: list[Any] = [x for each in members for x in each if isinstance(x, jax.Array)]
-    if replicas.platform != "cpu" or not all(x.is_ready() for x in on_devices):
+    if not are_in_host_memory((x for each in members for x in each), replicas):
         return on_this_host(replicas, _pack_each, members)
     # To compile a program of so many arguments takes far longer than to copy them with NumPy.
-    vectors = [np.concatenate([np.asarray(own_copy(x)) for x in each], None) for each in members]
-    with jax.core.eval_context():
-        return [outside_user_mesh(replicas.place)(x, replicas.replicated) for x in vectors]
+    return _mirrored(list(map(_joined, members)), replicas)
+
+
+def are_in_host_memory(arrays: Iterable[Any], replicas: ReplicaMesh) -> bool:
+    """Whether NumPy can read them with no transfer and no wait."""
+    on_devices: list[Any] = [x for x in arrays if isinstance(x, jax.Array)]
+    return replicas.platform == "cpu" and all(x.is_ready() for x in on_devices)
+
+
+def can_run_no_program(replicas: ReplicaMesh) -> bool:
+    """A program that a callback starts waits for the step, which waits for the callback."""
+    return replicas.platform == "cpu" and jax_compat.is_in_callback()
+
+
+def copied_out(
+    pack: jax.Array, start: int, shapes: Sequence[Shape], replicas: ReplicaMesh
+) -> list[jax.Array]:
+    """The arrays that lie in a pack from `start` on, by way of NumPy."""
+    vector = np.asarray(own_copy(pack))[start:]
+    pairs = zip(packing.starts_of(shapes), shapes)
+    return _mirrored([vector[i : i + math.prod(x)].reshape(x).copy() for i, x in pairs], replicas)
+
+
+def copied_in(
+    pack: jax.Array, runs: Iterable[tuple[int, Sequence[jax.Array]]], replicas: ReplicaMesh
+) -> jax.Array:
+    """A copy of a pack with each run of arrays at its start, by way of NumPy."""
+    vector = np.array(own_copy(pack))
+    for start, arrays in runs:
+        run = _joined(arrays)
+        vector[start : start + run.size] = run
+    return _mirrored([vector], replicas)[0]
+
+
+def _joined(arrays: Sequence[Any]) -> np.ndarray:
+    return np.concatenate([np.asarray(own_copy(x)) for x in arrays], None)
+
+
+@outside_user_mesh
+def _mirrored(arrays: Sequence[np.ndarray], replicas: ReplicaMesh) -> list[jax.Array]:
+    # A float64 Variable may be used outside the `enable_x64` block in which it was made.
+    with jax.core.eval_context(), jax.enable_x64(True):
+        return [replicas.place(x, replicas.replicated) for x in arrays]
 
 
 def on_this_host(

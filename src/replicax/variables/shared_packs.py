@@ -15,8 +15,8 @@ from jax import lax
 from replicax.collectives import packing
 from replicax.core.arrays import Shape
 from replicax.core.mesh import ReplicaMesh, in_new_buffers
+from replicax.variables import packs
 from replicax.variables.layout import Layout
-from replicax.variables.packs import on_this_host, pack_now
 from replicax.variables.storage import VariableStorage, state_lock
 
 
@@ -58,8 +58,13 @@ class SharedPack:
         return self._assigned.get(member) or self._copies.get(member) or []
 
     def _copied_from(self, buffer: jax.Array, member: VariableStorage) -> list[jax.Array]:
-        inputs = buffer, np.uint32(self._starts[member])
-        return on_this_host(self.replicas, _copy_out, inputs, self._shapes[member])[::-1]
+        start, shapes, replicas = self._starts[member], self._shapes[member], self.replicas
+        # A program compiles for each shape, and pays only where it gives many arrays at once.
+        is_few = len(shapes) < packs.SMALLEST_PACK
+        is_quicker = is_few and packs.are_in_host_memory([buffer], replicas)
+        if is_quicker or packs.can_run_no_program(replicas):
+            return packs.copied_out(buffer, start, shapes, replicas)[::-1]
+        return packs.on_this_host(replicas, _copy_out, (buffer, np.uint32(start)), shapes)[::-1]
 
     def assign(self, member: VariableStorage, arrays: list[jax.Array]) -> None:
         self._members.add(member)
@@ -87,10 +92,15 @@ class SharedPack:
 
     def _with(self, assigned: Mapping[VariableStorage, list[jax.Array]]) -> jax.Array:
         buffer = self.buffer
+        runs = [(self._starts[member], arrays[::-1]) for member, arrays in assigned.items()]
+        inputs = itertools.chain([buffer], *assigned.values())
+        if buffer is not None and packs.are_in_host_memory(inputs, self.replicas):
+            return packs.copied_in(buffer, runs, self.replicas)  # One copy, however many runs.
         if buffer is not None and len(assigned) <= len(self.slots) // 2:
-            for member, arrays in assigned.items():
-                inputs = buffer, np.uint32(self._starts[member]), arrays[::-1]
-                (buffer,) = on_this_host(self.replicas, _copy_in, inputs)
+            for start, run in runs:
+                (buffer,) = packs.on_this_host(
+                    self.replicas, _copy_in, (buffer, np.uint32(start), run)
+                )
             return buffer
 
         def arrays_in(slot: VariableStorage) -> Sequence[Any]:
@@ -101,7 +111,7 @@ class SharedPack:
             return [np.zeros(layout.shape, layout.dtype) for layout in slot.layouts]
 
         members = [x for slot in self.slots for x in reversed(arrays_in(slot))]
-        return pack_now([members], self.replicas)[0]
+        return packs.pack_now([members], self.replicas)[0]
 
     def take_result(self, buffer: jax.Array) -> None:
         """Stores what a program made of the present buffer."""
