@@ -8,6 +8,8 @@ import sys
 
 import pytest
 
+import replicax as rx
+
 pytestmark = pytest.mark.slow
 
 
@@ -36,3 +38,27 @@ def test_a_restarted_job_compiles_nothing(workers, tmp_path):
         assert again == losses
         assert asked - hits >= 3  # The step in each view, and the `reduce`.
         assert hits_again == asked_again >= 3
+
+
+def test_a_renamed_layer_runs_when_only_one_host_has_a_cache(tmp_path):
+    def job():
+        import jax
+        from jax.experimental.compilation_cache import compilation_cache
+
+        strategy = rx.MultiWorkerMirroredStrategy(stuck_timeout=20)
+        if strategy.is_chief:
+            jax.config.update("jax_compilation_cache_dir", str(tmp_path))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+            compilation_cache.reset_cache()
+        totals = []
+        for name in ("dense", "renamed"):
+
+            def step(x, name=name):
+                with jax.named_scope(name):
+                    return rx.get_replica_context().all_reduce("sum", 3 * x)
+
+            totals.append(float(strategy.local_results(strategy.run(step, (1.0,)))[0]))
+        return totals
+
+    assert rx.launch(job, workers=2, devices_per_worker=1) == [[6.0, 6.0]] * 2
+    assert list(tmp_path.glob("jit_step*"))

@@ -93,6 +93,8 @@ def start(resolver: ClusterResolver, timeouts: Timeouts) -> Hosts:
             # gloo matches messages by a hash of the program, source lines and paths included, so
             # hosts that reached one function from different lines would wait for ever.
             jax.config.update("jax_traceback_in_locations_limit", 0)
+            # The names of operations count too, and only some hosts may find a program cached.
+            jax.config.update("jax_compilation_cache_include_metadata_in_key", True)
         job.has_devices = True
     if job is None and jax.process_count() > 1:  # libtpu connects a pod's chips by itself.
         raise RuntimeError(
