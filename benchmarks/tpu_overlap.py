@@ -19,13 +19,13 @@ from replicax.explanation.pods import replicas_for
 from replicax.explanation.traffic import compiled_collectives
 
 WIDTH, HIDDEN, ROWS = 1024, 2048, 1024  # Rows on each chip.
-LAYERS, SCANNED_LAYERS = 4, 16  # A loop costs the compiler no more for being long.
+LAYERS = 4
 ONE_LAYER = {"up": (WIDTH, HIDDEN), "down": (HIDDEN, WIDTH)}
 # Whether the parameters are sharded, and their shapes.
 MODELS = {
     "mirrored": (False, [ONE_LAYER] * LAYERS),
     "unrolled": (True, [ONE_LAYER] * LAYERS),
-    "scanned": (True, {name: (SCANNED_LAYERS, *shape) for name, shape in ONE_LAYER.items()}),
+    "scanned": (True, {name: (LAYERS, *shape) for name, shape in ONE_LAYER.items()}),
 }
 ONE_CHIPS_ROWS = jax.ShapeDtypeStruct((ROWS, WIDTH), jnp.bfloat16)
 

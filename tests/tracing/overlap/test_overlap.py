@@ -10,8 +10,6 @@ from tools import assert_close, mirrored, mlp_batches, mlp_params, row_losses, t
 import replicax as rx
 from replicax.explanation.arguments import program_on
 from replicax.explanation.hlo import HloModule
-from replicax.tracing.overlap import passes
-from replicax.tracing.overlap.gatherers import CpuGatherer, Gatherer
 
 pytestmark = pytest.mark.slow
 
@@ -155,10 +153,8 @@ def test_sums_in_a_loop_keep_their_values_and_callbacks():
     assert len(calls) == 4
 
 
-@pytest.mark.parametrize(("kind", "row_counts"), [(CpuGatherer, [3]), (Gatherer, [8, 8])])
-def test_prefetching_gives_one_devices_result(kind, row_counts, monkeypatch):
+def test_prefetching_gives_one_devices_result():
     """With padding, copies of shards, a short batch, and a layer that is used twice."""
-    monkeypatch.setattr(passes, "CpuGatherer", kind)  # The other is what a TPU gets.
 
     def losses(params, batch):
         @jax.checkpoint
@@ -174,7 +170,7 @@ def test_prefetching_gives_one_devices_result(kind, row_counts, monkeypatch):
 
     first, *stack, last = mlp_params((5,) * 6)
     params = {"first": first, "stack": jax.tree.map(lambda *x: np.stack(x), *stack), "last": last}
-    batches = mlp_batches(row_counts, (5, 5))
+    batches = mlp_batches([3], (5, 5))
     strategy = on_slow_link(4, variable_partitioner=rx.fixed_size_partitioner(2, axis=-1))
     with strategy.scope():
         weights = rx.Variable(params)

@@ -1,11 +1,10 @@
-"""Writes a prefetched gather so that a platform's compiler runs it beside the arithmetic."""
+"""Writes a prefetched gather so that XLA's CPU runtime runs it beside the arithmetic."""
 
 import functools
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend import core as jex
 
 from replicax import jaxprs
@@ -13,35 +12,6 @@ from replicax.tracing.overlap.ordering import after, in_background, true_after
 
 
 class Gatherer:
-    """Serves one jaxpr, for a compiler that overlaps a gather wherever the data allow it."""
-
-    def gather(
-        self, eqn: jex.JaxprEqn, shard: jax.Array, layer: int, awaited: list[jax.Array]
-    ) -> jax.Array:
-        """The result of the all-gather `eqn`, which does not start before `awaited` is there."""
-        if awaited:
-            shard, _ = lax.optimization_barrier((shard, awaited))
-        return jaxprs.bind(eqn, [shard])[0]
-
-    def to_carry(self, eqn: jex.JaxprEqn, shard: jax.Array) -> jax.Array:
-        """The gathered array, in the form in which a loop hands it to its next pass."""
-        return jaxprs.bind(eqn, [shard])[0]
-
-    def from_carry(self, eqn: jex.JaxprEqn, carried: jax.Array) -> jax.Array:
-        return carried
-
-    def start_for_next_pass(
-        self, eqns: Sequence[jex.JaxprEqn], shards: list[jax.Array], is_last: jax.Array
-    ) -> Callable[[list[jax.Array]], list[jax.Array]]:
-        """Returns a function from this pass's results to the arrays to carry.
-
-        The last pass gathers in vain, since a gather under a `cond` would overlap nothing.
-        """
-        carried = list(map(self.to_carry, eqns, shards))
-        return lambda _: carried
-
-
-class CpuGatherer(Gatherer):
     """Keeps a gather's buffers alive, or XLA gives them to the work beside it, which then waits."""
 
     def __init__(self) -> None:
@@ -52,6 +22,7 @@ class CpuGatherer(Gatherer):
     def gather(
         self, eqn: jex.JaxprEqn, shard: jax.Array, layer: int, awaited: list[jax.Array]
     ) -> jax.Array:
+        """The result of the all-gather `eqn`, which does not start before `awaited` is there."""
         if layer not in self._may_start:
             self._wholes.append([])
             finished = self._wholes.pop(0) if len(self._wholes) > 2 else []
@@ -75,6 +46,7 @@ class CpuGatherer(Gatherer):
     def start_for_next_pass(
         self, eqns: Sequence[jex.JaxprEqn], shards: list[jax.Array], is_last: jax.Array
     ) -> Callable[[list[jax.Array]], list[jax.Array]]:
+        """Returns a function from this pass's results to the arrays to carry."""
         started = [
             in_background(functools.partial(self.to_carry, eqn), shard, skip=is_last)
             for eqn, shard in zip(eqns, shards)

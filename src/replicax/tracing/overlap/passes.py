@@ -1,13 +1,11 @@
 """Chooses the rewrite that lets a step's collectives run beside its arithmetic."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from replicax.core.jax_compat import AnyJaxpr
 from replicax.core.mesh import ReplicaMesh
 from replicax.tracing.overlap import gradient_sums, prefetching
-from replicax.tracing.overlap.gatherers import CpuGatherer, Gatherer
 from replicax.tracing.trace import Trace
 
 
@@ -16,7 +14,7 @@ def is_overlapped(trace: Trace, replicas: ReplicaMesh) -> bool:
     if replicas.other_axes or trace.is_global:  # The compiler places collectives of its own.
         return False
     # On a fast link, CPU hosts send with the same cores that compute, so nothing is gained.
-    return replicas.has_slow_link or (replicas.platform == "tpu" and trace.unshards)
+    return replicas.has_slow_link
 
 
 def overlapping(
@@ -26,7 +24,6 @@ def overlapping(
     if not is_overlapped(trace, replicas):
         return None
     if trace.unshards:  # It has no room to keep all of its gradients whole.
-        kind = CpuGatherer if replicas.platform == "cpu" else Gatherer
-        return functools.partial(prefetching.with_prefetching, kind)
+        return prefetching.with_prefetching
     has_sums = gradient_sums.has_large_sums(trace.jaxpr)
     return gradient_sums.with_overlapped_sums if has_sums else None

@@ -21,9 +21,9 @@ from replicax.tracing.overlap.gatherers import Gatherer
 from replicax.tracing.overlap.layers import Layers, unshards
 
 
-def with_prefetching(kind: type[Gatherer], closed: AnyJaxpr, args: Sequence[Any]) -> list[Any]:
+def with_prefetching(closed: AnyJaxpr, args: Sequence[Any]) -> list[Any]:
     """Replays the jaxpr, to the same results."""
-    layers, gatherer = Layers(closed), kind()
+    layers, gatherer = Layers(closed), Gatherer()
     layer_of = {i: layer for layer, gathers in enumerate(layers.gathers) for i in gathers}
     latest_work: list[jax.Array] = []
 
@@ -31,7 +31,7 @@ def with_prefetching(kind: type[Gatherer], closed: AnyJaxpr, args: Sequence[Any]
         nonlocal latest_work
         if number in layer_of:
             return [gatherer.gather(eqn, operands[0], layer_of[number], latest_work)]
-        results = _with_nested_prefetching(kind, eqn, operands)
+        results = _with_nested_prefetching(eqn, operands)
         if number in layers.work:
             latest_work = _floats(results) or latest_work
         return results
@@ -53,18 +53,16 @@ def _floats(values: Iterable[Any]) -> list[jax.Array]:
     return [x for x in values if isinstance(x, jax.Array) and x.size and arrays.is_inexact(x.dtype)]
 
 
-def _with_nested_prefetching(
-    kind: type[Gatherer], eqn: jex.JaxprEqn, operands: list[Any]
-) -> Sequence[Any]:
+def _with_nested_prefetching(eqn: jex.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
     name = eqn.primitive.name
     opened = jaxprs.open_equation(eqn, operands)
     if opened is None or name == "shard_map" or not unshards(eqn):
         return jaxprs.bind(eqn, operands)
     if name == "scan" and eqn.params["length"] > 1:
-        loop = _LayerLoop(opened, Layers(opened.bodies[0]), kind)
+        loop = _LayerLoop(opened, Layers(opened.bodies[0]))
         if loop.can_prefetch():
             return loop.run()
-    return jaxprs.rebuild(eqn, operands, functools.partial(with_prefetching, kind))
+    return jaxprs.rebuild(eqn, operands, with_prefetching)
 
 
 @dataclasses.dataclass
@@ -73,7 +71,6 @@ class _LayerLoop:
 
     scan: jaxprs.Opened[Any]
     body: Layers
-    kind: type[Gatherer]
 
     @functools.cached_property
     def _gathers(self) -> list[int]:
@@ -108,7 +105,7 @@ class _LayerLoop:
         scan, carried = self.scan, len(self.scan.passed)
         first, last = 0, scan.eqn.params["length"] - 1
         first, last, stride = (last, first, -1) if scan.eqn.params["reverse"] else (first, last, 1)
-        gatherer, eqns = self.kind(), [self.body.eqns[i] for i in self._gathers]
+        gatherer, eqns = Gatherer(), [self.body.eqns[i] for i in self._gathers]
         start = [jnp.int32(first), *map(gatherer.to_carry, eqns, self._shards_at(first))]
         end = carried + len(start)
 
@@ -120,7 +117,7 @@ class _LayerLoop:
             def rule(number: int, eqn: jex.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
                 if number in arrived:
                     return [gatherer.from_carry(eqn, arrived[number])]
-                return _with_nested_prefetching(self.kind, eqn, operands)
+                return _with_nested_prefetching(eqn, operands)
 
             inputs = scan.fixed[0] + args[:carried] + args[end:]
             results = self.body.evaluate(range(len(self.body.eqns)), inputs, rule)
