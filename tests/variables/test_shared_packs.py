@@ -314,19 +314,3 @@ def test_ctrl_c_at_any_line_leaves_whole_steps():
         interrupted(lambda fresh=fresh: rx.Optimizer(optax.sgd(0.1), fresh), line)
         assert _firsts(fresh) == list(range(8))
     assert float(strategy.reduce("mean", strategy.run(lambda: jnp.sum(sum(fresh))))) == 56
-
-
-def test_debug_nans_ignores_a_variable_that_the_step_does_not_use():
-    strategy = mirrored(2)
-    variables = _counters(strategy)
-    strategy.run(_adding(variables))
-    variables[0].assign(np.full(2, np.nan, "f4"))
-    step = _adding(variables[1:3])
-    strategy.run(step)
-    held = variables[1].value
-    with jax.debug_nans():
-        strategy.run(step)
-        strategy.run(step)
-    strategy.run(step)
-    assert len(_packs(variables)) == 1 and held.tolist() == [3, 3]
-    assert _firsts(variables[1:4]) == [6, 7, 4] and np.isnan(variables[0].numpy()).all()

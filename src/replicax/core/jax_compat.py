@@ -384,11 +384,6 @@ def is_jit_disabled() -> bool:
     return jax_config.disable_jit.value
 
 
-def checks_results() -> bool:
-    """Whether JAX raises for a NaN or an infinity in a program's results."""
-    return jax_config.debug_nans.value or jax_config.debug_infs.value
-
-
 def jits_plainly() -> bool:
     """Whether `jit` is on and no mesh is set."""
     return not jax_config.disable_jit.value and not jax.sharding.get_abstract_mesh().axis_names

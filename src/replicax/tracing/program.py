@@ -128,8 +128,7 @@ class Program:
             and all(type(kind) is ReplicaSpec and kind.is_even for kind in arguments.kinds)
         )
         self._exchange: Exchange | None = None
-        # `SharedPack.moves` and `checks_results()` when `_exchange` was last known to be right.
-        self._exchange_key = -1, False
+        self._pack_moves = -1  # `SharedPack.moves` when `_exchange` was last known to be right.
         self._nested: tuple[Any, Any] = None, None  # Its holders and its `jax.jit` inside a trace.
         self._compiler_options = compiler_options(trace, replicas)
         self.line: int | None = None  # Where the function is defined, which tells lambdas apart.
@@ -180,15 +179,12 @@ class Program:
         if self._compiler_options and not jax_compat.is_eager():
             holders = pack_sharing.holders_of(self.written, self.read)
             return Exchange(*holders, self.replicas, self._nested_jit(holders))
-        # `jax_debug_nans` would blame the step for a NaN in a part of a pack that it only copies.
-        is_checked = jax_compat.checks_results()
-        if self._exchange_key != (SharedPack.moves, is_checked) or self._exchange is None:
+        if self._pack_moves != SharedPack.moves or self._exchange is None:
             if self._exchange is None and self._forms_packs:
                 pack_sharing.share_packs(self.written)
                 pack_sharing.share_packs(self.read)
-            holders = pack_sharing.holders_of(self.written, self.read, only_whole_packs=is_checked)
-            self._exchange = self._exchange_for(holders)
-            self._exchange_key = SharedPack.moves, is_checked
+            self._exchange = self._exchange_for(pack_sharing.holders_of(self.written, self.read))
+            self._pack_moves = SharedPack.moves
         return self._exchange
 
     @property
@@ -274,8 +270,7 @@ class Program:
         try:
             with state_lock:
                 # Once a step with a callback has run, a writer may have to wait for it.
-                key = SharedPack.moves, jax_compat.checks_results()
-                is_current = self._exchange_key == key and not CallbackSteps.have_run
+                is_current = self._pack_moves == SharedPack.moves and not CallbackSteps.have_run
                 outputs = self._exchange.run(args) if is_current else None  # type: ignore[union-attr]
         except jax.errors.JaxRuntimeError as error:
             self._add_advice(error)
