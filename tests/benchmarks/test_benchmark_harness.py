@@ -1,6 +1,7 @@
 """The benchmark runs, and notices a contender that does other work. No time is judged here."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -85,3 +86,10 @@ def test_without_root_the_link_is_skipped_with_the_reason(monkeypatch, tmp_path,
     options = ["--parts", "link_1", "--contenders", "replicax", "--output", str(tmp_path)]
     assert run.main(options) == 0
     assert "Skipped link_1: it needs root" in capsys.readouterr().out
+
+
+def test_the_manual_has_a_table_for_each_part():
+    from benchmarks.run import PARTS
+
+    page = (ROOT / "docs" / "performance.md").read_text()
+    assert sorted(re.findall(r"<!-- table: (\w+) -->\n\n\|", page)) == sorted(["targets", *PARTS])
