@@ -2,7 +2,7 @@
 
 A maximum, a minimum, `any` and `all` are made those of the whole array, which an all-reduce in the
 step then leaves as they are. A sum cannot be, since the step's all-reduce would multiply it. So it
-stays a `PartialSum`, which is followed until the step adds up the replicas' parts.
+stays a `ShardSum`, which is followed until the step adds up the replicas' parts.
 """
 
 import dataclasses
@@ -79,8 +79,8 @@ class ShardReduction:
         return [shard_ops.same_on_all(whole, self.dims[0], replicas)]
 
 
-class Stage(enum.Enum):
-    """What a `PartialSum` is by now, and so what must still be done with it."""
+class SumStage(enum.Enum):
+    """What a `ShardSum` is by now, and so what must still be done with it."""
 
     SUM = enum.auto()  # Awaits a sum over replicas.
     PACKED = enum.auto()  # The same, in one array with other values.
@@ -90,57 +90,57 @@ class Stage(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class PartialSum:
+class ShardSum:
     """This replica's part of a sum along split axes."""
 
     where: str  # The line that made it.
     dims: DimShardings
     terms: int  # How many of the shard's entries are in it. To divide by that gives a mean.
-    stage: Stage = Stage.SUM
+    stage: SumStage = SumStage.SUM
     # The equations that changed it on the way. Their gradients are right only if it is summed.
     changes: frozenset[Hashable] = frozenset()
 
     def is_ready(self, replicas: ReplicaMesh) -> bool:
         """Whether to sum it over all replicas is the right next step."""
-        if self.stage is Stage.MEAN:
+        if self.stage is SumStage.MEAN:
             return not any(dim.is_padded for dim in self.dims)
         is_held_once = math.prod(dim.num_shards for dim in self.dims) == replicas.size
-        return is_held_once and self.stage in (Stage.SUM, Stage.PACKED)
+        return is_held_once and self.stage in (SumStage.SUM, SumStage.PACKED)
 
-    def then(self, stage: Stage, place: Hashable) -> "PartialSum":
+    def then(self, stage: SumStage, place: Hashable) -> "ShardSum":
         return dataclasses.replace(self, stage=stage, changes=self.changes | {place})
 
-    def divided(self, by: float | None, place: Hashable, count: int) -> "PartialSum | None":
+    def divided(self, by: float | None, place: Hashable, count: int) -> "ShardSum | None":
         """`count` is the number of replicas, and `by` is None unless the divisor is known."""
-        if self.stage is Stage.SUM and by in (self.terms, *(d.shard_length for d in self.dims)):
-            return self.then(Stage.MEAN, place)
+        if self.stage is SumStage.SUM and by in (self.terms, *(d.shard_length for d in self.dims)):
+            return self.then(SumStage.MEAN, place)
         # To divide by the number of replicas is right only for a value that each holds whole.
-        is_right = self.stage is Stage.MEAN or (self.stage is Stage.SUM and by != count)
+        is_right = self.stage is SumStage.MEAN or (self.stage is SumStage.SUM and by != count)
         return self.then(self.stage, place) if is_right else None
 
 
-def merged(parts: Sequence[PartialSum]) -> PartialSum | None:
+def merged(parts: Sequence[ShardSum]) -> ShardSum | None:
     """What holds for a value that is made of all these. None if they await different things."""
     first = parts[0]
     stages = {part.stage for part in parts}
     counts = {math.prod(dim.num_shards for dim in part.dims) for part in parts}
-    if len(counts) > 1 or (len(stages) > 1 and stages != {Stage.SUM, Stage.PACKED}):
+    if len(counts) > 1 or (len(stages) > 1 and stages != {SumStage.SUM, SumStage.PACKED}):
         return None
     return dataclasses.replace(
         first,
         dims=max((part.dims for part in parts), key=lambda dims: any(d.is_padded for d in dims)),
-        stage=Stage.PACKED if len(stages) > 1 else first.stage,
+        stage=SumStage.PACKED if len(stages) > 1 else first.stage,
         changes=frozenset().union(*(part.changes for part in parts)),
     )
 
 
 def after(
     eqn: jex.JaxprEqn,
-    sums: Sequence[PartialSum | None],
+    sums: Sequence[ShardSum | None],
     numbers: Sequence[float | None],
     place: Hashable,
     count: int,
-) -> PartialSum | None:
+) -> ShardSum | None:
     """The result of an equation on partial sums, or None if it takes them for whole ones.
 
     `numbers` has the value of each operand that is known, and `count` is the number of replicas.
@@ -149,21 +149,21 @@ def after(
     if (joint := merged(parts)) is None:
         return None
     is_pure = all(part or number == 0 for part, number in zip(sums, numbers))
-    is_linear = joint.stage in (Stage.SUM, Stage.MEAN)
+    is_linear = joint.stage in (SumStage.SUM, SumStage.MEAN)
     if name in _REARRANGEMENTS or (name in ("concatenate", "stack") and is_pure):
         return joint
-    if name in ("concatenate", "stack") and joint.stage in (Stage.SUM, Stage.PACKED):
-        return dataclasses.replace(joint, stage=Stage.PACKED)
+    if name in ("concatenate", "stack") and joint.stage in (SumStage.SUM, SumStage.PACKED):
+        return dataclasses.replace(joint, stage=SumStage.PACKED)
     if name in ("add", "add_any", "neg", "sub") and is_pure and is_linear:
         return dataclasses.replace(joint, terms=sum(part.terms for part in parts))
     if name == "reduce_sum" and is_linear:
         shape = jaxprs.shape_of(eqn.invars[0])
         terms = joint.terms * math.prod(shape[axis] for axis in eqn.params["axes"])
         return dataclasses.replace(joint, terms=terms)
-    if name == "sqrt" and joint.stage is Stage.SUM:
-        return joint.then(Stage.ROOT, place)
-    if joint.stage is Stage.ROOT and _is_square(eqn, numbers):
-        return joint.then(Stage.SUM, place)
+    if name == "sqrt" and joint.stage is SumStage.SUM:
+        return joint.then(SumStage.ROOT, place)
+    if joint.stage is SumStage.ROOT and _is_square(eqn, numbers):
+        return joint.then(SumStage.SUM, place)
     is_float = jnp.issubdtype(jaxprs.type_of(eqn.outvars[0]).dtype, jnp.inexact)
     if name == "div" and is_float and not sums[1]:
         return joint.divided(numbers[1], place, count)

@@ -25,7 +25,7 @@ from replicax.jaxprs.markers import Note, mark, note_of
 from replicax.jaxprs.sharding_rules import reduction_of
 from replicax.tracing import shard_reductions
 from replicax.tracing.arguments import Arguments, Static
-from replicax.tracing.shard_reductions import PartialSum, RaveledDim, ShardReduction, Stage
+from replicax.tracing.shard_reductions import RaveledDim, ShardReduction, ShardSum, SumStage
 from replicax.tracing.trace import Trace
 from replicax.variables.layout import DimShardings
 from replicax.variables.shard import Shard
@@ -48,7 +48,7 @@ class _Kind:
     """What a value is. Axes count from the end, so that a loop over the first one changes none."""
 
     dims: DimShardings = ()  # How it is split, if it is a shard.
-    partial: PartialSum | None = None
+    partial: ShardSum | None = None
     number: float | None = None  # The value of all its entries, if that is known.
     uniform: frozenset[int] = frozenset()  # Axes along which it is known not to change.
 
@@ -116,7 +116,7 @@ def checked_shard_uses(trace: Trace, arguments: Arguments, replicas: ReplicaMesh
     return dataclasses.replace(trace, jaxpr=noted(*trace.jaxpr.in_avals))
 
 
-def _refuse_sum(partial: PartialSum) -> NoReturn:
+def _refuse_sum(partial: ShardSum) -> NoReturn:
     _refuse(
         "sum",
         partial.where,
@@ -144,7 +144,7 @@ class _ShardUses(jaxprs.Dataflow[_Kind]):
         self.shared: dict[_Place, list[int]] = {}
         self.conditions: set[_Place] = set()  # Of the loops that carry shards.
         self.reductions: dict[_Place, ShardReduction] = {}
-        self.unsummed: dict[Hashable, PartialSum] = {}  # By the equation that has changed it.
+        self.unsummed: dict[Hashable, ShardSum] = {}  # By the equation that has changed it.
 
     def join(self, facts: Sequence[_Kind]) -> _Kind:
         facts = [fact for fact in facts if not fact.is_zero]
@@ -215,17 +215,17 @@ class _ShardUses(jaxprs.Dataflow[_Kind]):
         is_it = eqn.primitive.name == collective and eqn.params["axis_index_groups"] is None
         return is_it and set(self._replicas.axes) <= set(jaxprs.named_axes(eqn))
 
-    def _summed(self, partial: PartialSum | None, note: Note | None) -> _Kind:
+    def _summed(self, partial: ShardSum | None, note: Note | None) -> _Kind:
         """What a sum over all replicas gives: the step's own, or that of `apply_gradients`."""
         if partial is None:
             return _OTHER
-        if not partial.is_ready(self._replicas) or (note and partial.stage is Stage.MEAN):
+        if not partial.is_ready(self._replicas) or (note and partial.stage is SumStage.MEAN):
             _refuse_sum(partial)
-        if partial.stage is Stage.MEAN:
-            return _Kind(partial=dataclasses.replace(partial, stage=Stage.SUM_OF_MEANS))
+        if partial.stage is SumStage.MEAN:
+            return _Kind(partial=dataclasses.replace(partial, stage=SumStage.SUM_OF_MEANS))
         return self._completed(partial)
 
-    def _completed(self, partial: PartialSum) -> _Kind:
+    def _completed(self, partial: ShardSum) -> _Kind:
         for place in partial.changes:
             self.unsummed.pop(place, None)
         return _OTHER
@@ -234,7 +234,7 @@ class _ShardUses(jaxprs.Dataflow[_Kind]):
         place, name, count = (*self._place, id(eqn)), eqn.primitive.name, self._replicas.size
         sums, numbers = [kind.partial for kind in operands], [kind.number for kind in operands]
         first = next(filter(None, sums))
-        if name == "div" and first.stage is Stage.SUM_OF_MEANS and numbers[1] == count:
+        if name == "div" and first.stage is SumStage.SUM_OF_MEANS and numbers[1] == count:
             return self._completed(first)
         result = shard_reductions.after(eqn, sums, numbers, place, count)
         if result is None or any(kind.dims for kind in operands):
@@ -273,7 +273,7 @@ class _ShardUses(jaxprs.Dataflow[_Kind]):
         if any(dim.is_padded for dim in dims):
             self.reductions[*self._place, id(eqn)] = ShardReduction(op, wanted)
         terms = math.prod(old[axis] for axis in summed[position])
-        return _Kind(partial=PartialSum(self._line_of(eqn), dims, terms))
+        return _Kind(partial=ShardSum(self._line_of(eqn), dims, terms))
 
     def _gives_whole(self, gather: jex.JaxprEqn, dims: DimShardings) -> bool:
         """Whether all replicas' shards, end to end on this axis, are just the whole array."""

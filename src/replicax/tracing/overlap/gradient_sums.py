@@ -38,7 +38,7 @@ def with_overlapped_sums(closed: AnyJaxpr, args: Sequence[Any]) -> list[Any]:
         operands = list(map(_arrived, operands))
         if _is_large_sum(eqn):
             wave = waves[rounds[id(eqn)]]
-            wave.sums.append(_Sum(wave, eqn, operands[0], depths[id(eqn)]))
+            wave.sums.append(_LargeSum(wave, eqn, operands[0], depths[id(eqn)]))
             return wave.sums[-1:]
         if eqn.primitive.name != "shard_map" and any(
             map(has_large_sums, jaxprs.nested_jaxprs(eqn))
@@ -89,7 +89,7 @@ def _depths(closed: AnyJaxpr, inputs: Sequence[int], found: dict[int, int]) -> l
 
 
 @dataclasses.dataclass(eq=False)
-class _Sum:
+class _LargeSum:
     wave: "_Wave"
     eqn: jex.JaxprEqn
     operand: jax.Array
@@ -104,10 +104,10 @@ class _Sum:
 class _Wave:
     """Large sums of which none needs another's result."""
 
-    sums: list[_Sum] = dataclasses.field(default_factory=list)
+    sums: list[_LargeSum] = dataclasses.field(default_factory=list)
 
     @functools.cached_property
-    def results(self) -> dict[_Sum, jax.Array]:
+    def results(self) -> dict[_LargeSum, jax.Array]:
         last = max(each.depth for each in self.sums)
         if all(each.depth == last for each in self.sums):
             return {each: each.send(each.operand) for each in self.sums}
@@ -121,4 +121,4 @@ class _Wave:
 
 
 def _arrived(x: Any) -> Any:
-    return x.wave.results[x] if isinstance(x, _Sum) else x
+    return x.wave.results[x] if isinstance(x, _LargeSum) else x
