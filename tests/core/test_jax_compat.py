@@ -171,3 +171,11 @@ def test_compilation_is_announced():
     finally:
         jax.monitoring.unregister_scalar_listener(listen)
     assert any(event.startswith(jax_compat.COMPILE_EVENTS) for event in events)
+
+
+def test_shardings_to_compare_tell_how_arrays_lie():
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("x",))
+    shardings = [jax.NamedSharding(mesh, spec) for spec in (jax.P(), jax.P("x"))]
+    arrays = [jax.device_put(jnp.ones(2), sharding) for sharding in shardings]
+    assert jax_compat.shardings_to_compare(arrays) == shardings
+    assert jax_compat.shardings_to_compare([*arrays, jax.random.key(0)])[:2] == shardings

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import operator
 import os
 import sys
 import types
@@ -378,6 +379,14 @@ def unbound_axis(error: NameError, names: Sequence[str]) -> str | None:
     """Which of these axes a collective named outside any `shard_map`. Only the text tells."""
     words = str(error).partition("unbound axis name: ")[2]
     return next((name for name in names if words.startswith(f"{name}.") or words == name), None)
+
+
+def shardings_to_compare(arrays: Sequence[jax.Array]) -> list[Any]:
+    """Equal for arrays that lie alike. `Array.sharding` would run Python code for each."""
+    try:
+        return list(map(operator.attrgetter("_sharding"), arrays))
+    except AttributeError:  # A random key has only the public one.
+        return [array.sharding for array in arrays]
 
 
 def is_jit_disabled() -> bool:

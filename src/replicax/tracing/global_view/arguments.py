@@ -11,13 +11,14 @@ import jax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 from replicax.core.host_columns import CommonName, HostColumn
+from replicax.core.jax_compat import shardings_to_compare
 from replicax.core.mesh import ReplicaMesh, cached_per_mesh, sharding_of
 from replicax.core.state_tree import StateTree, is_equinox_module
 from replicax.core.values import PerReplica, ReplicaSpec
 from replicax.tracing.arguments import Arguments, Shared, Static
 from replicax.variables.variable import Variable, is_stateful
 
-_avals, _shardings = operator.attrgetter("aval"), operator.attrgetter("sharding")
+_avals = operator.attrgetter("aval")
 _interned = functools.cache(Shared)
 _NNX_OBJECT = Static(object, "an NNX object")
 
@@ -145,7 +146,7 @@ class GlobalArguments(Arguments):
         ]
         held = [self.leaves[i] for i in on_devices]
         types, avals = list(map(type, self.leaves)), list(map(_avals, held))
-        shardings = list(map(_shardings, held))
+        shardings = shardings_to_compare(held)
         self._sorting = _Sorting(types, on_devices, avals, shardings, others, list(found))
 
     def _sort(self, leaf: Any, index: int, is_setting: bool) -> tuple[Any, Any]:
@@ -197,7 +198,7 @@ class GlobalArguments(Arguments):
         if form.objects_at and (state.form != form or list(map(type, leaves)) != known.types):
             return None
         held = [leaves[i] for i in known.device_arrays_at]
-        if list(map(_avals, held)) != known.avals or list(map(_shardings, held)) != known.shardings:
+        if list(map(_avals, held)) != known.avals or shardings_to_compare(held) != known.shardings:
             return None
         new = self._copy()
         new.state, new.leaves, values = state, leaves, list(leaves)
