@@ -16,16 +16,9 @@ from jax.sharding import PartitionSpec as P
 
 import replicax as rx
 from examples import llama
+from examples.llama_sharding import AXES, RULES
 
 LENGTH = 4096
-# As in examples/finetune_smollm2.py.
-AXES = {"data": -1, "stage": 1, "sequence": 1, "model": 1}
-RULES = {
-    "(q|k|v|gate|up)_proj": P("stage", "model", "data"),
-    "(o|down)_proj": P("stage", "data", "model"),
-    "layernorm": P("stage"),
-    "embed_tokens|lm_head": P("model", "data"),
-}
 
 
 def config_of(layers, width, hidden, heads):

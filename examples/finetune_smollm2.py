@@ -3,7 +3,7 @@
     python examples/finetune_smollm2.py book.txt --mesh data=-1,model=2
     replicax launch --workers 2 examples/finetune_smollm2.py book.txt --mesh data=-1,stage=2
 
-The model and its step, in llama.py, know nothing of the mesh.
+The model and its step, in llama.py, know nothing of the mesh. llama_sharding.py has the rules.
 """
 
 import argparse
@@ -18,19 +18,11 @@ import optax
 from finetuning import positive
 from flax import nnx
 from jax.sharding import PartitionSpec as P
+from llama_sharding import AXES, RULES
 
 import replicax as rx
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-AXES = {"data": -1, "stage": 1, "sequence": 1, "model": 1}
-
-# An axis of size 1 shards nothing, so these rules serve every mesh.
-RULES = {
-    "(q|k|v|gate|up)_proj": P("stage", "model", "data"),
-    "(o|down)_proj": P("stage", "data", "model"),
-    "layernorm": P("stage"),
-    "embed_tokens|lm_head": P("model", "data"),
-}
 
 
 def make_strategy(mesh):

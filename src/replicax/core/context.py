@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, TypedDict, Unpack
 
 import jax
@@ -107,14 +107,19 @@ _trace_keys = itertools.count()
 
 
 @contextlib.contextmanager
-def entered(**fields: Unpack[ContextFields]) -> Iterator[None]:
-    """Sets fields of `current`, and restores what it found."""
-    saved = {name: getattr(current, name) for name in fields}
-    vars(current).update(fields)
+def with_fields(state: threading.local, fields: Mapping[str, object]) -> Iterator[None]:
+    """Sets fields of a thread's state, and restores what it found."""
+    saved = {name: getattr(state, name) for name in fields}
+    vars(state).update(fields)
     try:
         yield
     finally:
-        vars(current).update(saved)
+        vars(state).update(saved)
+
+
+def entered(**fields: Unpack[ContextFields]) -> contextlib.AbstractContextManager[None]:
+    """Sets fields of `current`, and restores what it found."""
+    return with_fields(current, fields)
 
 
 def new_trace_key() -> contextlib.AbstractContextManager[Any]:

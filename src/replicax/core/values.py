@@ -15,7 +15,7 @@ from replicax.core import arrays
 from replicax.core.arrays import Shape
 from replicax.core.context import current
 from replicax.core.devices import Device
-from replicax.core.mesh import ReplicaMesh, cached_per_mesh, outside_user_mesh
+from replicax.core.mesh import ReplicaMesh, cached_per_mesh, outside_user_mesh, shards_by_device
 from replicax.core.operators import ArrayOperators
 from replicax.core.views import per_replica_html
 
@@ -261,7 +261,7 @@ class Mirrored(ArrayOperators):
         """The copy on each device of this process."""
         if isinstance(self._array, jax.core.Tracer) or current.trace_state is not None:
             return (self._array,) * len(self._devices)
-        held = {shard.device: shard.data for shard in self._array.addressable_shards}
+        held = shards_by_device(self._array)
         # The result of an `rx.function` lies on its replicas, which may be other devices.
         return tuple(
             held[d] if d in held else jax.device_put(self._array.addressable_data(0), d)

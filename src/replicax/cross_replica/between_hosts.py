@@ -19,7 +19,7 @@ from replicax.core import arrays, jax_compat
 from replicax.core.enums import ReduceOp
 from replicax.core.hosts import Hosts
 from replicax.core.key_bits import from_bits, to_bits
-from replicax.core.mesh import outside_user_mesh, own_copy
+from replicax.core.mesh import outside_user_mesh, own_copy, shards_by_device
 from replicax.multihost import startup, transfers
 from replicax.multihost.timeouts import Timeouts
 
@@ -131,7 +131,7 @@ def _run(program: Callable[[jax.Array], jax.Array], x: np.ndarray) -> np.ndarray
     result = program(
         jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, _SPREAD), shards)
     )
-    held = {shard.device: shard.data for shard in result.addressable_shards}
+    held = shards_by_device(result)
     rows = np.concatenate([np.asarray(held[device]) for device in devices], axis=1)
     return rows[:, : x.size].reshape(len(rows), *x.shape)
 

@@ -13,7 +13,7 @@ from replicax.core.arrays import Shape
 from replicax.core.enums import VariableAggregation
 from replicax.core.hosts import Hosts
 from replicax.core.key_bits import bits_type, from_bits, to_bits
-from replicax.core.mesh import outside_user_mesh
+from replicax.core.mesh import outside_user_mesh, shards_by_device
 from replicax.variables import conversions
 from replicax.variables.buffers import BufferStorage
 from replicax.variables.layout import Layout
@@ -45,7 +45,7 @@ class _DeviceArray:
         self.shape, self.dtype = bits_type(layout)
         self.region_shape = _shard_shape(sharding, layout)
         bits = to_bits(array)
-        held = {shard.device: shard.data for shard in bits.addressable_shards}
+        held = shards_by_device(bits)
         self._own: list[tuple[Region, jax.Array]] = []
         if hosts.index == 0 or not sharding.is_fully_addressable:
             for region, devices in _holders(sharding, layout):

@@ -149,8 +149,7 @@ class VariableStorage(abc.ABC):
     def release(self) -> None:
         """Frees the arrays of a Variable that is gone, even if programs still hold this."""
         self.released = True
-        # While Python shuts down, the class's name may be gone before its last Variable.
-        __class__.releases += 1  # type: ignore[name-defined]
+        VariableStorage.releases += 1
 
     @property
     def buffer_layouts(self) -> Sequence[Layout]:

@@ -10,14 +10,14 @@ import itertools
 import re
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import keras
 import numpy as np
 
-from replicax.core.context import current
+from replicax.core.context import current, with_fields
 from replicax.core.hosts import Hosts
 from replicax.core.mesh import own_copy
 from replicax.integrations.keras import in_steps, keras_compat, ownership
@@ -42,14 +42,8 @@ class _Running(threading.local):
 _running = _Running()
 
 
-@contextlib.contextmanager
-def running(**fields: object) -> Iterator[None]:
-    found = {name: getattr(_running, name) for name in fields}
-    vars(_running).update(fields)
-    try:
-        yield
-    finally:
-        vars(_running).update(found)
+def running(**fields: object) -> contextlib.AbstractContextManager[None]:
+    return with_fields(_running, fields)
 
 
 class TaskCount:
