@@ -5,6 +5,8 @@ DEV := .venv/dev-$(VERSION)
 DEMO := .venv/demo-$(VERSION)
 PYTEST_ARGS ?= -n 2
 
+LIBTPU := libtpu; python_version >= '3.12' and sys_platform == 'linux' and platform_machine == 'x86_64'
+
 export TPU_SKIP_MDS_QUERY := 1
 
 .PHONY: demo fuzz test test-quick test-cluster smoke gpu-wheels gpu-check lint docs notebooks wheel bench clean
@@ -84,4 +86,6 @@ clean:
 	$(@D)/bin/python -m pip install --quiet -c constraints.txt uv
 	$(@D)/bin/uv pip install --quiet --compile-bytecode --python $(@D)/bin/python \
 		-c constraints.txt -e ".[$*]"
+	[ $* != dev ] || $(@D)/bin/uv pip install --quiet --python $(@D)/bin/python -c constraints.txt \
+		"$(LIBTPU)" || echo "No libtpu, so the tests that compile for TPUs will be skipped." >&2
 	touch $@
