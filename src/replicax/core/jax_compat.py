@@ -93,6 +93,20 @@ def open_jaxpr(closed: AnyJaxpr) -> tuple[jex.Jaxpr, Sequence[Any]]:
     return jaxpr, getattr(closed, "consts", ())
 
 
+def jaxpr_like(
+    closed: AnyJaxpr,
+    constants: dict[jex.Var, Any],
+    eqns: Sequence[jex.JaxprEqn],
+    outputs: Sequence[Any],
+    effects: set[Any],
+) -> jex.ClosedJaxpr:
+    """Another jaxpr of the same arguments."""
+    old = open_jaxpr(closed)[0]
+    debug_info = old.debug_info._replace(result_paths=None)
+    jaxpr = jex.Jaxpr(list(constants), old.invars, outputs, eqns, effects, debug_info)
+    return jex.ClosedJaxpr(jaxpr, list(constants.values()))
+
+
 def is_jaxpr(value: Any) -> bool:
     return isinstance(value, (jex.Jaxpr, jex.ClosedJaxpr))
 

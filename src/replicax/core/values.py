@@ -56,6 +56,7 @@ class ReplicaSpec:
         value = object.__new__(PerReplica)
         value._array = array
         value._spec = self
+        value._sum = None
         return value
 
     def on(self, replicas: ReplicaMesh) -> "ReplicaSpec":
@@ -101,9 +102,10 @@ class PerReplica:
     [[1, 2], [3, 4]]
     """
 
-    __slots__ = ("__weakref__", "_array", "_spec")
+    __slots__ = ("__weakref__", "_array", "_spec", "_sum")
     _array: Any
     _spec: ReplicaSpec
+    _sum: jax.Array | None  # If the step has computed it, until `reduce` gives it away.
 
     def __init__(self, values: Sequence[Any]) -> None:
         values = list(values)
@@ -117,7 +119,7 @@ class PerReplica:
                 f"{count}. Use `strategy.distribute_values_from_function`."
             )
         made = per_replica_from(replicas, with_own_memory(values), "A PerReplica's value")
-        self._array, self._spec = made._array, made._spec
+        self._array, self._spec, self._sum = made._array, made._spec, None
 
     @staticmethod
     @outside_user_mesh

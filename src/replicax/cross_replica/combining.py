@@ -18,7 +18,7 @@ from replicax.core.context import current
 from replicax.core.enums import ReduceOp
 from replicax.core.mesh import ReplicaMesh, cached_per_mesh, outside_user_mesh
 from replicax.core.shape_assignment import ShapeAssignment, ShapeSet, classify
-from replicax.core.values import ReplicaSpec
+from replicax.core.values import PerReplica, ReplicaSpec
 
 
 def _differ_beside(shapes: ShapeSet, axis: int) -> bool:
@@ -139,6 +139,16 @@ def _joined_in_key_order(
         return [results[i] for i in combiners]
 
     return program if order == list(combiners) else reordered
+
+
+def known_sum(value: PerReplica) -> jax.Array:
+    """The sum that came with a step's result. It is given once, since the caller may donate it."""
+    replicas = value._spec.replicas
+    if replicas.hosts.count > 1:  # A script must not depend on which sums need no other host.
+        replicas.hosts.announce("reduce SUM with axis=None of the step's scalar result")
+    total, value._sum = value._sum, None
+    assert total is not None
+    return total
 
 
 def reducer(spec: ReplicaSpec, op: ReduceOp, axis: int | None) -> AnyCombiner:

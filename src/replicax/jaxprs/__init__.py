@@ -34,3 +34,4 @@ from replicax.jaxprs.higher_order import (
     recomputed_operands,
     repeats_forward_pass,
 )
+from replicax.jaxprs.splicing import Splice, producers, spliced

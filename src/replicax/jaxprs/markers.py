@@ -19,6 +19,7 @@ class Note(enum.Enum):
     READ = enum.auto()  # The detail is the storage and a serial number.
     REF = enum.auto()  # The first contents of refs. The detail is their storage.
     GRADIENT = enum.auto()  # Local gradients that are about to be summed.
+    SUM_OF = enum.auto()  # A sum and its local term. The detail is how the sum is sharded.
     LENGTHS = enum.auto()  # The detail is what the trace took each replica's length to be.
     UNSHARDED = enum.auto()  # A result of `rx.unshard`.
     SHARD = enum.auto()  # A shard that the step's own code gets. The detail is how it is split.

@@ -365,6 +365,8 @@ class Strategy(VariableOwner):
             spec = value._spec
             if spec.replicas is not self._own_replicas or current.relocation:
                 spec = spec.on(self._replicas)
+            if value._sum is not None and op is ReduceOp.SUM and axis is None:
+                return combining.known_sum(value)
             reducer = spec.programs.get((op, axis)) or combining.reducer(spec, op, axis)
             return reducer(value._array)
         return results.reduce(self, op, value, axis)

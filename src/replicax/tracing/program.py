@@ -79,6 +79,7 @@ class Program:
         ]
         self._kinds_of_wrappers = wrappers
         self._wrappers = [_wrapper(wrapper) for wrapper in wrappers]
+        self._summed = trace.summed
         self._held = [s for s in trace.storages if isinstance(s, BufferStorage)]
         self._to_write = [s for s in written if isinstance(s, BufferStorage)]
         self._visitors = [s for s in self._held if s.replicas is None]
@@ -119,7 +120,7 @@ class Program:
             if isinstance(wrapper, NamedSharding)
             else (replicas.split if isinstance(wrapper, ReplicaSpec) else replicas.replicated)
             for wrapper in wrappers
-        ]
+        ] + [replicas.replicated] * len(trace.summed)
         # Whether `call_again` does all that a call needs.
         self.is_repeatable = (
             type(self) is Program
@@ -279,9 +280,14 @@ class Program:
             return self(args)
         if self._is_paced:
             pacing.keep_pace(outputs[1][:1] or outputs[0][:1])
-        return self.results.build(
-            [wrap(x) if wrap else x for wrap, x in zip(self._wrappers, outputs[1])]
-        )
+        return self._results_of(outputs[1], self._wrappers)
+
+    def _results_of(self, outputs: list[Any], wrappers: Sequence[Any]) -> Any:
+        values = [wrap(x) if wrap else x for wrap, x in zip(wrappers, outputs)]
+        if self._summed:
+            for number, total in zip(self._summed, outputs[len(wrappers) :]):
+                values[number]._sum = total
+        return self.results.build(values)
 
     def result_kinds_for(self, arguments: Arguments) -> list[Any]:
         """`result_kinds`, with the shapes on each replica that these arguments lead to."""
@@ -306,11 +312,9 @@ class Program:
         """`to_place` lists the arguments that may lie elsewhere, if the caller knows them."""
         if current.trace_state is None:
             outputs = self._execute(args, to_place)
-        else:
+        else:  # In one program with its `reduce`, a step has no call to save.
             outputs = self._inline(lambda step, state: step(state, args))
-        return self.results.build(
-            [wrap(x) if wrap else x for wrap, x in zip(wrappers or self._wrappers, outputs)]
-        )
+        return self._results_of(outputs, wrappers or self._wrappers)
 
     def repeat(
         self,
@@ -345,7 +349,8 @@ class Program:
 
         def step(state: list[Any], args: list[Any]) -> tuple[list[Any], list[Any]]:
             self._place(args)
-            return nested(state, read, *args)
+            final, results = nested(state, read, *args)
+            return final, results[: len(self._wrappers)]
 
         final, result = use(step, written)
         new = pack_sharing.unpacked({holder: final[place] for holder, place in places(holders[0])})

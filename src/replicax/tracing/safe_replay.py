@@ -9,8 +9,11 @@ import jax
 
 from replicax.core.mesh import ReplicaMesh
 from replicax.tracing.checks import divergent_control_flow
+from replicax.tracing.factored_sums import with_factored_sums
+from replicax.tracing.flat_products import with_flat_products
 from replicax.tracing.lockstep import Lockstep
 from replicax.tracing.overlap.passes import overlapping
+from replicax.tracing.result_sums import with_result_sums
 from replicax.tracing.trace import Trace
 from replicax.tracing.uneven.empty_work import without_empty_work
 
@@ -24,6 +27,9 @@ def safe_to_compile(
     has_other_devices = 1 < replicas.size < replicas.mesh.size
     if has_other_devices and (divergent := divergent_control_flow(trace, per_replica, replicas)):
         trace = _replayed(trace, Lockstep(divergent, replicas.axis_name).run)
+    if replicas.platform == "cpu" and replicas.size > 1 and not replicas.other_axes:
+        faster = with_flat_products(with_factored_sums(trace.jaxpr, replicas))
+        trace = with_result_sums(dataclasses.replace(trace, jaxpr=faster), replicas)
     if replay := overlapping(trace, replicas):
         trace = _replayed(trace, replay)
     return trace

@@ -152,6 +152,7 @@ def _mapped(
     replay: Any = trace.replay_on_buffers if on_buffers else trace.replay
     split, whole = replicas.split.spec, PartitionSpec()
     stacks_results, written_storages = replicas.size > 1, set(trace.written)
+    count = len(trace.results.wrappers)
 
     def layouts(holder: Any) -> Sequence[Layout]:
         return holder.buffer_layouts if on_buffers else holder.layouts
@@ -170,15 +171,15 @@ def _mapped(
             }
             results, final = replay(own, list(map(_own, args, per_replica)))
             stacked = [list(map(shard_ops.to_stored, final[x], layouts(x))) for x in written]
-            return [_stacked(x, stacks_results) for x in results], stacked
+            return [_stacked(x, stacks_results) for x in results[:count]], results[count:], stacked
 
         mapped = replicas.shard_map(
             on_replica,
             (specs(holders), [split if flag else whole for flag in per_replica]),
-            (split if stacks_results else whole, specs(written)),
+            (split if stacks_results else whole, whole, specs(written)),
         )
-        results, final = mapped(list(map(list, state.values())), list(args))
-        return results, dict(zip(written, final))
+        results, sums, final = mapped(list(map(list, state.values())), list(args))
+        return results + sums, dict(zip(written, final))
 
     return body
 

@@ -84,6 +84,7 @@ class Trace:
     written: tuple[VariableStorage, ...]
     is_global: bool = False  # It sees whole batches, and XLA adds its collectives.
     assignment: TracedAssignment | None = None  # On an uneven batch, this is the last argument.
+    summed: tuple[int, ...] = ()  # The results whose sums over replicas are the last outputs.
 
     def split_outputs(
         self, outputs: Sequence[Any]
@@ -98,7 +99,7 @@ class Trace:
     def replay(
         self, state: Mapping[VariableStorage, Sequence[Any]], args: Sequence[Any]
     ) -> tuple[list[Any], dict[VariableStorage, list[Any]]]:
-        """Runs the jaxpr on these arrays for its storages and its arguments."""
+        """Runs the jaxpr on these arrays. The sums of any `summed` results follow the results."""
         return self._replay(state, args, jaxprs.bind)
 
     def replay_on_buffers(
@@ -130,7 +131,9 @@ class Trace:
                 return state[eqn.params["storage"]]
             return bind(eqn, operands) if note_of(eqn) in (None, Note.BARRIER) else operands
 
-        return self.split_outputs(jaxprs.evaluate(self.jaxpr, args, rule))
+        outputs = jaxprs.evaluate(self.jaxpr, args, rule)
+        results, final = self.split_outputs(outputs)
+        return results + outputs[len(outputs) - len(self.summed) :], final
 
     @property
     def unshards(self) -> bool:

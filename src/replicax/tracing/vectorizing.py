@@ -120,10 +120,10 @@ class Vectorizer:
         first = members[0]
         if all(isinstance(x, _PackMember) for x in members):
             return _plan_of_neighbours(members)
+        if any(map(_is_reshaped, members)):
+            return self._plan([x.operands[0] if _is_reshaped(x) else x for x in members])
         if not all(isinstance(x, _DeferredResult) for x in members):
             return None
-        if any(_is_reshape(x.eqn) for x in members):
-            return self._plan([x.operands[0] if _is_reshape(x.eqn) else x for x in members])
         if not all(_is_same_operation(x.eqn, first.eqn) for x in members):
             return None
         operands = []
@@ -181,6 +181,10 @@ def _plan_of_neighbours(members: Sequence[_PackMember]) -> _PackPlan | None:
 
 def _is_reshape(eqn: jex.JaxprEqn) -> bool:
     return eqn.primitive.name == "reshape" and eqn.params["dimensions"] is None
+
+
+def _is_reshaped(x: Any) -> bool:
+    return isinstance(x, _DeferredResult) and _is_reshape(x.eqn)
 
 
 def _is_fill(eqn: jex.JaxprEqn) -> bool:

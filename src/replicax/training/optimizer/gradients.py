@@ -72,13 +72,21 @@ def summed(
         real = [i for i in dense if jnp.issubdtype(local[i].dtype, jnp.floating)]
         local.update({i: local[i].astype(wire_dtype) for i in real})
     results = list(gradients)
+    may_factor = replicas.platform == "cpu" and group.size > 1 and not replicas.other_axes
+
+    def finished(i: int, total: jax.Array, term: jax.Array) -> jax.Array:
+        if may_factor and packing.bytes_of(term) >= packing.LARGE_BYTES:
+            total, _ = mark([total, term], Note.SUM_OF, wanted[i])
+        return total.astype(gradients[i].dtype)
+
     for i in reversed(range(len(gradients))):  # The backward pass ends with the first layer.
         if isinstance(gradients[i], IndexedSlices):
             results[i] = sparse.summed_rows(gradients[i], group)
         elif i in local and wanted[i]:
-            shard = shard_ops.sum_and_take(local.pop(i), wanted[i], replicas)
-            results[i] = LocalShard(shard.astype(gradients[i].dtype), wanted[i])
+            term = local.pop(i)
+            shard = shard_ops.sum_and_take(term, wanted[i], replicas)
+            results[i] = LocalShard(finished(i, shard, term), wanted[i])
     whole = {n for n, i in enumerate(local) if not layouts[i].uses_other_axes}
     for i, total in zip(local, packing.sum_all(list(local.values()), group, whole)):
-        results[i] = total.astype(gradients[i].dtype)
+        results[i] = finished(i, total, local[i])
     return results
