@@ -2,10 +2,8 @@
 
 import argparse
 import contextlib
-import ctypes
 import logging
 import os
-import platform
 import signal
 import sys
 import threading
@@ -13,6 +11,7 @@ import threading
 import jax
 
 from replicax.cluster.tf_config import TFConfigClusterResolver
+from replicax.core.cpu_tuning import keep_freed_memory
 from replicax.parameter_server.server import Server
 
 
@@ -38,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         )
     if resolver.task_type != "worker":
         jax.config.update("jax_platforms", "cpu")  # The accelerators are for the workers.
-    _keep_freed_memory()
+    keep_freed_memory(spare_megabytes=64)  # Each pull and push needs a new buffer.
     if args.verbose:
         logging.basicConfig(format="%(asctime)s %(message)s")
         logging.getLogger("replicax").setLevel(logging.INFO)
@@ -61,12 +60,3 @@ def run(args: argparse.Namespace) -> int:
         sys.stdout.flush()
         os._exit(0)
     return 0
-
-
-def _keep_freed_memory() -> None:
-    """Each pull and push needs a new buffer, whose pages glibc would fault in anew every time."""
-    is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not is_tuned:
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # From malloc.h.
-        for option, megabytes in {trim_threshold: 64, top_pad: 64, mmap_threshold: 32}.items():
-            ctypes.CDLL(None).mallopt(option, megabytes << 20)

@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding
 from replicax import jaxprs
 from replicax.core import jax_compat, pacing
 from replicax.core.context import current
+from replicax.core.cpu_tuning import keep_freed_memory
 from replicax.core.mesh import ReplicaMesh, outside_user_mesh, sharding_of
 from replicax.core.shape_assignment import ShapeAssignment, TracedSpec
 from replicax.core.values import Mirrored, ReplicaSpec
@@ -88,6 +89,8 @@ class Program:
             map(jax_compat.is_callback, jaxprs.all_equations(trace.jaxpr))
         )
         self._is_paced = pacing.is_needed(replicas)
+        if replicas.platform == "cpu":
+            keep_freed_memory()
         self._has_run = False
         self._releases = VariableStorage.releases
 

@@ -71,22 +71,27 @@ def summed(
     if wire_dtype is not None and group.size > 1:
         real = [i for i in dense if jnp.issubdtype(local[i].dtype, jnp.floating)]
         local.update({i: local[i].astype(wire_dtype) for i in real})
-    results = list(gradients)
-    may_factor = replicas.platform == "cpu" and group.size > 1 and not replicas.other_axes
+    on_cpus = replicas.platform == "cpu" and group.size > 1 and not replicas.other_axes
 
-    def finished(i: int, total: jax.Array, term: jax.Array) -> jax.Array:
-        if may_factor and packing.bytes_of(term) >= packing.LARGE_BYTES:
-            total, _ = mark([total, term], Note.SUM_OF, wanted[i])
+    def finished(i: int, total: jax.Array) -> jax.Array:
+        if on_cpus and packing.bytes_of(local[i]) >= packing.LARGE_BYTES:
+            total, _ = mark([total, local[i]], Note.SUM_OF, wanted[i])
         return total.astype(gradients[i].dtype)
 
+    results, unsharded = list(gradients), [i for i in dense if not wanted[i]]
+    whole = {n for n, i in enumerate(unsharded) if not layouts[i].uses_other_axes}
+    totals = packing.sum_all([local[i] for i in unsharded], group, whole)
+    for i, total in zip(unsharded, totals):
+        results[i] = finished(i, total)
     for i in reversed(range(len(gradients))):  # The backward pass ends with the first layer.
         if isinstance(gradients[i], IndexedSlices):
             results[i] = sparse.summed_rows(gradients[i], group)
         elif i in local and wanted[i]:
-            term = local.pop(i)
+            term = local[i]
+            if on_cpus and totals and not layouts[i].sharded_dims and not replicas.has_slow_link:
+                # The cores that would overlap this also compute, and would idle at each meeting.
+                # So the replicas meet once the small gradients are there, and then scatter all.
+                term, _ = jax.lax.optimization_barrier((term, totals[0]))
             shard = shard_ops.sum_and_take(term, wanted[i], replicas)
-            results[i] = LocalShard(finished(i, shard, term), wanted[i])
-    whole = {n for n, i in enumerate(local) if not layouts[i].uses_other_axes}
-    for i, total in zip(local, packing.sum_all(list(local.values()), group, whole)):
-        results[i] = finished(i, total, local[i])
+            results[i] = LocalShard(finished(i, shard), wanted[i])
     return results
