@@ -41,8 +41,11 @@ def in_background(
     """
 
     def run(flat: jax.Array, number: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
-        # The reshape costs nothing, but puts the collective after the fillers.
-        return collective(flat.reshape(x.shape)), [number + i for i in range(1, _FILLERS + 1)]
+        fillers = [number + i for i in range(1, _FILLERS + 1)]
+        # These cost nothing, but list the collective after the fillers. JAX 0.10 drops the barrier
+        # too early for that, and without the barrier, XLA may cancel the reshapes.
+        flat, fillers = lax.optimization_barrier((flat, fillers))
+        return collective(flat.reshape(x.shape)), fillers
 
     def zeros(_: jax.Array, number: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
         like = jax.eval_shape(collective, x)
