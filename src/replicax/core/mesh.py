@@ -59,7 +59,7 @@ class ReplicaMesh:
         self.given_mesh = mesh
         self.hosts = hosts or Hosts()
         self.has_slow_link = False  # Between CPU hosts. Their strategy measures it as it starts.
-        self.has_like_processors = True  # If not, hosts may round the same product differently.
+        self.has_like_processors = False  # Whether they round alike. Measured on a slow link.
         self.other_axes = tuple(axis for axis in mesh.axis_names if axis not in self.axes)
         self.size = math.prod(mesh.shape[axis] for axis in self.axes)
         order = [mesh.axis_names.index(axis) for axis in self.axes + self.other_axes]

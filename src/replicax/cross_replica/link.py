@@ -1,11 +1,15 @@
-"""Times the network between CPU hosts, which decides how gradients are best summed."""
+"""Probes CPU hosts and their network, which decides how gradients are best summed."""
 
+import os
+import sys
 import time
+import zlib
 
+import jax
 import numpy as np
 
 from replicax.core.enums import ReduceOp
-from replicax.core.mesh import ReplicaMesh
+from replicax.core.mesh import ReplicaMesh, outside_user_mesh
 from replicax.core.values import ReplicaSpec
 from replicax.cross_replica import combining
 
@@ -29,3 +33,18 @@ def is_slow(replicas: ReplicaMesh) -> bool:
     slowest = max(replicas.hosts.share("the time of an all-reduce", min(seconds)))
     bits_on_each_link = 8 * _PROBE_BYTES * 2 * (replicas.size - 1) / replicas.size  # In a ring.
     return bits_on_each_link < SLOW_BITS_PER_SECOND * slowest
+
+
+@outside_user_mesh
+def has_like_processors(replicas: ReplicaMesh) -> bool:
+    """Whether all hosts compute a matrix product to the same bits, as far as a sample can tell.
+
+    The kernel depends on the instruction set, and how it divides the work on the number of cores.
+    """
+    x = np.random.default_rng(0).random((512, 256), np.float32)
+    device = next(iter(replicas.local_devices.values()))[0]
+    product = jax.jit(lambda x: x.T @ (x - 0.5))(jax.device_put(x, device))
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    instructions = np.show_config("dicts").get("SIMD Extensions")
+    own = f"{zlib.crc32(np.asarray(product).tobytes())} on {cores} cores with {instructions}"
+    return len(set(replicas.hosts.share("how the processor computes", own))) == 1

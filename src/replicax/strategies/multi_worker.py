@@ -99,6 +99,8 @@ def replicas_on_hosts(
         if replicas.platform == "cpu" and replicas.size > 1:
             is_local = all(hosts.share("the job is on one machine", startup.is_on_loopback()))
             replicas.has_slow_link = not is_local and link.is_slow(replicas)
+            if replicas.has_slow_link:
+                replicas.has_like_processors = link.has_like_processors(replicas)
     return replicas
 
 

@@ -110,6 +110,7 @@ def _factored(origin: _Origin, note: jex.JaxprEqn, replicas: ReplicaMesh) -> Spl
     total: Callable[..., jax.Array]
     if _is_product_of_rows(eqn):
         factors, total = eqn.invars, _sum_of_products
+        sizes = [type_of(x).size for x in factors]
         rows = replicas.size * math.prod(shape_of(factors[0])[i] for i in _contracted(eqn)[0])
         is_shared_out = math.prod(dim.num_shards for dim in dims) == replicas.size
         # Replicas that repeat a product must round alike, or their weights would drift apart.
@@ -118,11 +119,11 @@ def _factored(origin: _Origin, note: jex.JaxprEqn, replicas: ReplicaMesh) -> Spl
             return None
     elif origin.starts_from_zeros and _is_scatter_of_rows(eqn):
         factors, total = eqn.invars[2:0:-1], _sum_of_scatters
+        sizes = [type_of(factors[0]).size]  # The indices are too few to count.
     else:
         return None
-    # A scatter's indices are too few to count.
-    sizes = [type_of(x).size for x in factors if jnp.issubdtype(type_of(x).dtype, jnp.inexact)]
-    if not 0 < _LEAST_SAVING * replicas.size * sum(sizes) <= type_of(eqn.outvars[0]).size:
+    most = type_of(eqn.outvars[0]).size / (_LEAST_SAVING * replicas.size)
+    if not all(sizes) or sum(sizes) > most:
         return None
     summed = functools.partial(total, origin, dims, replicas)
     return Splice(lambda *xs: [summed(*xs)], factors, note.outvars[:1])
@@ -133,11 +134,7 @@ def _contracted(dot: jex.JaxprEqn) -> tuple[Sequence[int], Sequence[int]]:
 
 
 def _is_product_of_rows(eqn: jex.JaxprEqn) -> bool:
-    return (
-        eqn.primitive.name == "dot_general"
-        and not any(eqn.params["dimension_numbers"][1])
-        and len({type_of(x).dtype for x in eqn.invars}) == 1
-    )
+    return eqn.primitive.name == "dot_general" and not any(eqn.params["dimension_numbers"][1])
 
 
 def _is_scatter_of_rows(eqn: jex.JaxprEqn) -> bool:
@@ -153,22 +150,17 @@ def _sum_of_products(
     origin: _Origin, dims: DimShardings, replicas: ReplicaMesh, *factors: jax.Array
 ) -> jax.Array:
     """Each replica multiplies only the columns that make its own shard."""
-    free_shapes, matrices = [], []
-    for x, contracted in zip(factors, _contracted(origin.eqn)):
-        free = [i for i in range(x.ndim) if i not in contracted]
-        free_shapes.append([x.shape[i] for i in free])
-        matrices.append(x.transpose(*contracted, *free).reshape(-1, math.prod(free_shapes[-1])))
-    rows = ops.all_gather(lax.concatenate(matrices, 1), Group.of(replicas))
-
-    axes = list(range(sum(map(len, free_shapes))))  # The product's axis for each of the gradient.
+    axes = list(range(len(shape_of(origin.eqn.outvars[0]))))  # For each axis of the gradient.
     for eqn in origin.finishing:
         axes = [axes[i] for i in eqn.params.get("permutation", range(len(axes)))]
     own, first = [], 0
-    for x, shape in zip(lax.split(rows, [x.shape[1] for x in matrices], 1), free_shapes):
+    for x, contracted in zip(factors, _contracted(origin.eqn)):
+        free = [i for i in range(x.ndim) if i not in contracted]
+        rows = x.transpose(*contracted, *free).reshape(-1, *(x.shape[i] for i in free))
         moved = (dataclasses.replace(dim, axis=1 + axes[dim.axis] - first) for dim in dims)
-        its_dims = tuple(dim for dim in moved if 0 < dim.axis <= len(shape))
-        own.append(shard_ops.take(x.reshape(len(x), *shape), its_dims, replicas))
-        first += len(shape)
+        its_dims = tuple(dim for dim in moved if 0 < dim.axis <= len(free))
+        own.append(shard_ops.take(ops.all_gather(rows, Group.of(replicas)), its_dims, replicas))
+        first += len(free)
     options = {name: origin.eqn.params[name] for name in ("precision", "preferred_element_type")}
     product = _finished(origin, lax.dot_general(own[0], own[1], (([0], [0]), ([], [])), **options))
     # Zeros times an infinite factor would leave NaN in the padding.

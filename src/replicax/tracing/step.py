@@ -1,6 +1,7 @@
 """Builds the program that runs a step on every replica."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -149,7 +150,9 @@ def _mapped(
     trace: Trace, per_replica: Sequence[bool], replicas: ReplicaMesh, on_buffers: bool
 ) -> Any:
     """The trace under `shard_map`, as a function of the stored arrays or their buffers."""
-    replay: Any = trace.replay_on_buffers if on_buffers else trace.replay
+    replay: Any = trace.replay
+    if on_buffers:
+        replay = functools.partial(trace.replay_on_buffers, platform=replicas.platform)
     split, whole = replicas.split.spec, PartitionSpec()
     stacks_results, written_storages = replicas.size > 1, set(trace.written)
     count = len(trace.results.wrappers)

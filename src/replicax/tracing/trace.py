@@ -18,7 +18,7 @@ from replicax.core.values import Mirrored, PerReplica
 from replicax.jaxprs.markers import Note, note_of
 from replicax.tracing.discharge import without_refs
 from replicax.tracing.outer_derivatives import Contents, Replay
-from replicax.tracing.vectorizing import Vectorizer
+from replicax.tracing.vectorizing import Vectorizer, splits_a_vector
 from replicax.variables import pack_sharing
 from replicax.variables.lost_changes import require_nothing_lost
 from replicax.variables.owner import VariableOwner
@@ -103,13 +103,18 @@ class Trace:
         return self._replay(state, args, jaxprs.bind)
 
     def replay_on_buffers(
-        self, state: Mapping[Holder, Sequence[Any]], args: Sequence[Any]
+        self, state: Mapping[Holder, Sequence[Any]], args: Sequence[Any], platform: str = ""
     ) -> tuple[list[Any], dict[Holder, list[Any]]]:
-        """Like `replay`, but from and to the buffers of the storages and of their shared packs."""
+        """Like `replay`, but from and to the buffers of the storages and of their shared packs.
+
+        On the `platform` "cpu", a bucket's members share kernels even if they are in no pack.
+        """
         packs = [x.pack if isinstance(x, PackUse) else x.packing for x in state]
-        if (pack := next(filter(None, packs), None)) is None:
+        if pack := next(filter(None, packs), None):
+            platform = pack.replicas.platform
+        elif platform != "cpu" or not any(map(splits_a_vector, self.jaxpr.eqns)):
             return self.replay(state, args)  # type: ignore[arg-type, return-value]
-        vectorizer = Vectorizer(pack.replicas.platform)
+        vectorizer = Vectorizer(platform)
         arrays = pack_sharing.unpacked(state, vectorizer.unpack)
         results, final = self._replay(arrays, args, vectorizer.rule)
         written = {

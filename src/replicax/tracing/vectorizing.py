@@ -85,7 +85,7 @@ class Vectorizer:
     def rule(self, eqn: jex.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         name = eqn.primitive.name
         depths = [x.depth for x in operands if isinstance(x, _Deferred)]
-        if name == "split" and len(shape_of(eqn.invars[0])) == 1:
+        if splits_a_vector(eqn):
             return self.unpack(self.computed(operands[0]), list(map(shape_of, eqn.outvars)))
         if name == "concatenate" and depths and len(shape_of(eqn.outvars[0])) == 1:
             return [self.pack(operands)]
@@ -147,6 +147,10 @@ class Vectorizer:
             result = operands[0] if _is_fill(plan.eqn) else _apply(plan.eqn, operands)
             plan.value = result if _shape(result) else lax.broadcast(result, (size,))
         return plan.value
+
+
+def splits_a_vector(eqn: jex.JaxprEqn) -> bool:
+    return eqn.primitive.name == "split" and len(shape_of(eqn.invars[0])) == 1
 
 
 def _apply(eqn: jex.JaxprEqn, operands: Sequence[Any]) -> Any:
