@@ -32,12 +32,16 @@ def teams_for(names, hardware, network, peers_python):
 def measure_steps(workload, teams, rounds):
     """For each contender: its seconds per step, and its loss after `CHECKED_STEPS`."""
 
-    def all_train(calls):
-        for name, team in teams.items():
-            team.request(CONTENDERS[name].trainer, workload, calls)
-        return {name: team.answer() for name, team in teams.items()}
+    def all_train(calls, skipped=None):
+        names = [name for name in teams if name != skipped]
+        for name in names:
+            teams[name].request(CONTENDERS[name].trainer, workload, calls)
+        return {name: teams[name].answer() for name in names}
 
-    first = all_train(1)
+    # replicax times its link as it starts, which the others' start-up would slow down.
+    leader = next(iter(teams))
+    alone = {leader: teams[leader].train(CONTENDERS[leader].trainer, workload, 1)}
+    first = alone | all_train(1, skipped=leader)
     steps = next(iter(first.values()))["steps"]
     last = all_train(math.ceil((CHECKED_STEPS - 1) / steps))
     require_same_loss(first, last)

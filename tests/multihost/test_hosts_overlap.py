@@ -1,6 +1,7 @@
 """Steps that overlap their collectives, across real processes that are told their link is slow."""
 
 import functools
+import os
 import random
 import time
 from unittest import mock
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from tools import assert_close, train_plain
 
 import replicax as rx
 from replicax.cross_replica import link
@@ -79,3 +81,46 @@ def test_a_run_moves_between_a_fast_link_and_a_slow_one(two_hosts, tmp_path):
     for is_sharded, weights in two_hosts(work):
         assert is_sharded == [False, True, True]
         np.testing.assert_allclose(weights, on_one_device(), rtol=1e-4, atol=1e-5)
+
+
+def test_hosts_that_sum_from_rows_keep_the_same_bits(two_hosts):
+    def row_losses(p, x):
+        x = jnp.tanh(x @ p["w"][0] + p["b"][None])
+        return jnp.sum(jnp.tanh(x @ p["w"][1] + p["c"][None]) ** 2, axis=1)
+
+    start = {"w": START[:2], "b": np.zeros(256, "f4"), "c": np.ones(256, "f4")}
+
+    def work(fast):
+        with (
+            mock.patch.object(startup, "is_on_loopback", lambda: False),
+            mock.patch.object(link, "SLOW_BITS_PER_SECOND", float("inf")),
+        ):
+            slow = rx.MultiWorkerMirroredStrategy()
+        with mock.patch.object(os, "sched_getaffinity", lambda _: range(1 + jax.process_index())):
+            assert not link.has_like_processors(slow._replicas)
+        return [trained_on(fast), trained_on(slow)]
+
+    def trained_on(strategy):
+        with strategy.scope():
+            weights = rx.Variable(start)
+            optimizer = rx.Optimizer(SGD, weights)
+
+        def step(x):
+            loss_fn = lambda p: rx.compute_average_loss(row_losses(p, x))  # noqa: E731
+            loss, grads = jax.value_and_grad(loss_fn)(weights.value)
+            optimizer.apply_gradients(grads)
+            return loss
+
+        for batch in strategy.distribute_dataset(BATCHES):
+            loss = strategy.run(step, (batch,))
+        sums = [float(strategy.reduce("sum", loss, axis=None)) for _ in range(2)]
+        sent = rx.explain(strategy, step, batch).collectives
+        return weights.numpy(), sums, max(x.bytes for x in sent if x.kind != "all-gather")
+
+    first, second = two_hosts(work)
+    jax.tree.map(np.testing.assert_array_equal, first, second)
+    last_loss = row_losses(train_plain(SGD, start, BATCHES[:-1], row_losses), BATCHES[-1]).mean()
+    for weights, sums, largest in first:
+        assert_close(weights, train_plain(SGD, start, BATCHES, row_losses), 1e-4, 1e-5)
+        assert_close(sums, [last_loss] * 2, 1e-4)
+        assert largest < START[0].nbytes / 100

@@ -62,7 +62,9 @@ def trained(strategy, layer, batches, **options):
     for batch in strategy.distribute_dataset(batches):
         strategy.run(step, (batch,))
     is_rounded = layer is LAYERS["bfloat16"] or "wire_dtype" in options
-    assert_close(weights.value, train_plain(RULE, params, batches, losses), atol=1e-3 if is_rounded else 1e-5)
+    assert_close(
+        weights.value, train_plain(RULE, params, batches, losses), atol=1e-3 if is_rounded else 1e-5
+    )
     found = sorted(rx.explain(strategy, step, batch).collectives, key=lambda x: x.bytes)
     return {each.kind: each.bytes for each in found}
 

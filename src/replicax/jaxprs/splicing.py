@@ -61,7 +61,7 @@ def _traced(splice: Splice) -> jex.ClosedJaxpr:
     return jax.make_jaxpr(lambda *xs: list(splice.fn(*xs)))(*(x.aval for x in splice.operands))
 
 
-def producers(closed: AnyJaxpr) -> dict[jex.Var, tuple[jex.JaxprEqn, int]]:
+def producers(closed: AnyJaxpr) -> dict[Any, tuple[jex.JaxprEqn, int]]:
     """For each computed variable, its equation and which of the results it is."""
     eqns = jax_compat.open_jaxpr(closed)[0].eqns
     return {var: (eqn, i) for eqn in eqns for i, var in enumerate(eqn.outvars)}

@@ -96,7 +96,9 @@ def with_factored_sums(closed: jex.ClosedJaxpr, replicas: ReplicaMesh) -> jex.Cl
             calls[id(origin.call)] = _inlined(origin.call)
     if calls:
         return with_factored_sums(jaxprs.spliced(closed, calls), replicas)
-    return jax_compat.without_dead_code(jaxprs.spliced(closed, splices), 0)[0] if splices else closed
+    return (
+        jax_compat.without_dead_code(jaxprs.spliced(closed, splices), 0)[0] if splices else closed
+    )
 
 
 def _inlined(call: jex.JaxprEqn) -> Splice:

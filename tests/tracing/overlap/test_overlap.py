@@ -1,5 +1,7 @@
 """What the compiled program overlaps on a slow link. One process is told that it has one."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -220,3 +222,17 @@ def test_layers_that_cannot_be_prefetched_stay_right():
     for batch in strategy.distribute_dataset(batches):
         strategy.run(step, (batch,))
     assert_close(weights.value, train_plain(CLIPPED, stack, batches, losses))
+
+
+@pytest.mark.parametrize("rows", [(8,), (2, 4)])
+def test_a_sum_comes_last_in_its_branch(rows):
+    """The runtime hands the later operations to another thread, and gloo blocks the one it gets."""
+
+    def loss(params, x):
+        return functools.reduce(lambda x, w: jnp.tanh(x @ w), params, x).sum()
+
+    strategy, x = on_slow_link(2), np.ones((*rows, WIDTH), "f4")
+    step = training_step(strategy, [matrices()] * 3, loss)
+    text = program_on(None, strategy, step, (x,)).lower().compile().as_text()
+    branches = [x for x in text.split("\n\n") if " all-reduce(" in x]
+    assert [x.partition(" all-reduce(")[0].count(" fusion(") for x in branches] == [12] * 3
