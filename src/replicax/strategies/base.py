@@ -48,6 +48,7 @@ if TYPE_CHECKING:
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _reduce_op = functools.cache(ReduceOp)
+_KNOWN_SUM = ReduceOp.SUM, None, None  # With no axis, and outside any trace.
 
 
 class Scope:
@@ -365,7 +366,7 @@ class Strategy(VariableOwner):
             spec = value._spec
             if spec.replicas is not self._own_replicas or current.relocation:
                 spec = spec.on(self._replicas)
-            if value._sum is not None and op is ReduceOp.SUM and axis is None:
+            elif value._sum is not None and (op, axis, current.trace_state) == _KNOWN_SUM:
                 return combining.known_sum(value)
             reducer = spec.programs.get((op, axis)) or combining.reducer(spec, op, axis)
             return reducer(value._array)

@@ -1,5 +1,6 @@
 """Checks a replica's gradients and sums them over replicas, each in the cheapest way."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -80,18 +81,19 @@ def summed(
 
     results, unsharded = list(gradients), [i for i in dense if not wanted[i]]
     whole = {n for n, i in enumerate(unsharded) if not layouts[i].uses_other_axes}
-    totals = packing.sum_all([local[i] for i in unsharded], group, whole)
-    for i, total in zip(unsharded, totals):
-        results[i] = finished(i, total)
+    totals = functools.cache(lambda: packing.sum_all([local[i] for i in unsharded], group, whole))
+    meets_once = on_cpus and bool(unsharded) and not replicas.has_slow_link
     for i in reversed(range(len(gradients))):  # The backward pass ends with the first layer.
         if isinstance(gradients[i], IndexedSlices):
             results[i] = sparse.summed_rows(gradients[i], group)
         elif i in local and wanted[i]:
             term = local[i]
-            if on_cpus and totals and not layouts[i].sharded_dims and not replicas.has_slow_link:
+            if meets_once and not layouts[i].sharded_dims:
                 # The cores that would overlap this also compute, and would idle at each meeting.
                 # So the replicas meet once the small gradients are there, and then scatter all.
-                term, _ = jax.lax.optimization_barrier((term, totals[0]))
+                term, _ = jax.lax.optimization_barrier((term, totals()[0]))
             shard = shard_ops.sum_and_take(term, wanted[i], replicas)
             results[i] = LocalShard(finished(i, shard), wanted[i])
+    for i, total in zip(unsharded, totals()):
+        results[i] = finished(i, total)
     return results
