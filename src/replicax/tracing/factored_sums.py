@@ -33,7 +33,7 @@ _MOST_REPEATED_ROWS = 512
 
 
 @dataclasses.dataclass(frozen=True)
-class _Origin:
+class _GradientSource:
     """The equation that computes a gradient, and those that then transpose or widen it."""
 
     eqn: jex.JaxprEqn
@@ -42,14 +42,14 @@ class _Origin:
     call: jex.JaxprEqn | None = None  # The outermost call that it lies in.
 
 
-class _Origins:
+class _GradientSources:
     """Follows the values of one jaxpr back to where they are computed."""
 
     def __init__(self, closed: AnyJaxpr) -> None:
         self._producers = jaxprs.producers(closed)
-        self._inside: dict[int, _Origins] = {}
+        self._inside: dict[int, _GradientSources] = {}
 
-    def of(self, atom: Any, finishing: tuple[jex.JaxprEqn, ...] = ()) -> _Origin | None:
+    def of(self, atom: Any, finishing: tuple[jex.JaxprEqn, ...] = ()) -> _GradientSource | None:
         if not isinstance(atom, jex.Var) or atom not in self._producers:
             return None
         eqn, place = self._producers[atom]
@@ -58,10 +58,12 @@ class _Origins:
         if eqn.primitive.name == "transpose" or _widens(eqn):
             return self.of(eqn.invars[0], (eqn, *finishing))
         if not jaxprs.is_plain_call(eqn) or jax_compat.has_side_effects(eqn):
-            return _Origin(eqn, finishing, bool(eqn.invars) and self._is_zeros(eqn.invars[0]))
+            return _GradientSource(
+                eqn, finishing, bool(eqn.invars) and self._is_zeros(eqn.invars[0])
+            )
         body = jax_compat.open_jaxpr(jaxprs.called_jaxpr(eqn))[0]  # type: ignore[arg-type]
         if id(eqn) not in self._inside:
-            self._inside[id(eqn)] = _Origins(body)
+            self._inside[id(eqn)] = _GradientSources(body)
         found = self._inside[id(eqn)].of(body.outvars[place], finishing)
         return found and dataclasses.replace(found, call=eqn)
 
@@ -85,15 +87,15 @@ def with_factored_sums(closed: jex.ClosedJaxpr, replicas: ReplicaMesh) -> jex.Cl
     sums = [eqn for eqn in closed.eqns if note_of(eqn) is Note.SUM_OF]
     if not sums:
         return closed
-    origins, splices, calls = _Origins(closed), {}, {}
+    sources, splices, calls = _GradientSources(closed), {}, {}
     for eqn in sums:
-        origin = origins.of(eqn.invars[1])
-        if origin is None or (splice := _factored(origin, eqn, replicas)) is None:
+        source = sources.of(eqn.invars[1])
+        if source is None or (splice := _factored(source, eqn, replicas)) is None:
             continue
-        if origin.call is None:
+        if source.call is None:
             splices[id(eqn)] = splice
         else:
-            calls[id(origin.call)] = _inlined(origin.call)
+            calls[id(source.call)] = _inlined(source.call)
     if calls:
         return with_factored_sums(jaxprs.spliced(closed, calls), replicas)
     return (
@@ -106,9 +108,9 @@ def _inlined(call: jex.JaxprEqn) -> Splice:
     return Splice(lambda *args: jaxprs.evaluate(body, args), call.invars, call.outvars)
 
 
-def _factored(origin: _Origin, note: jex.JaxprEqn, replicas: ReplicaMesh) -> Splice | None:
+def _factored(source: _GradientSource, note: jex.JaxprEqn, replicas: ReplicaMesh) -> Splice | None:
     """What computes the sum that `note` marks from gathered rows, if that pays."""
-    eqn, dims = origin.eqn, note.params["detail"]
+    eqn, dims = source.eqn, note.params["detail"]
     total: Callable[..., jax.Array]
     if _is_product_of_rows(eqn):
         factors, total = eqn.invars, _sum_of_products
@@ -119,7 +121,7 @@ def _factored(origin: _Origin, note: jex.JaxprEqn, replicas: ReplicaMesh) -> Spl
         may_repeat = replicas.has_slow_link and replicas.has_like_processors
         if not (is_shared_out or (may_repeat and rows <= _MOST_REPEATED_ROWS)):
             return None
-    elif origin.starts_from_zeros and _is_scatter_of_rows(eqn):
+    elif source.starts_from_zeros and _is_scatter_of_rows(eqn):
         factors, total = eqn.invars[2:0:-1], _sum_of_scatters
         sizes = [type_of(factors[0]).size]  # The indices are too few to count.
     else:
@@ -127,7 +129,7 @@ def _factored(origin: _Origin, note: jex.JaxprEqn, replicas: ReplicaMesh) -> Spl
     most = type_of(eqn.outvars[0]).size / (_LEAST_SAVING * replicas.size)
     if not all(sizes) or sum(sizes) > most:
         return None
-    summed = functools.partial(total, origin, dims, replicas)
+    summed = functools.partial(total, source, dims, replicas)
     return Splice(lambda *xs: [summed(*xs)], factors, note.outvars[:1])
 
 
@@ -149,34 +151,34 @@ def _is_scatter_of_rows(eqn: jex.JaxprEqn) -> bool:
 
 
 def _sum_of_products(
-    origin: _Origin, dims: DimShardings, replicas: ReplicaMesh, *factors: jax.Array
+    source: _GradientSource, dims: DimShardings, replicas: ReplicaMesh, *factors: jax.Array
 ) -> jax.Array:
     """Each replica multiplies only the columns that make its own shard."""
-    axes = list(range(len(shape_of(origin.eqn.outvars[0]))))  # For each axis of the gradient.
-    for eqn in origin.finishing:
+    axes = list(range(len(shape_of(source.eqn.outvars[0]))))  # For each axis of the gradient.
+    for eqn in source.finishing:
         axes = [axes[i] for i in eqn.params.get("permutation", range(len(axes)))]
     own, first = [], 0
-    for x, contracted in zip(factors, _contracted(origin.eqn)):
+    for x, contracted in zip(factors, _contracted(source.eqn)):
         free = [i for i in range(x.ndim) if i not in contracted]
         rows = x.transpose(*contracted, *free).reshape(-1, *(x.shape[i] for i in free))
         moved = (dataclasses.replace(dim, axis=1 + axes[dim.axis] - first) for dim in dims)
         its_dims = tuple(dim for dim in moved if 0 < dim.axis <= len(free))
         own.append(shard_ops.take(ops.all_gather(rows, Group.of(replicas)), its_dims, replicas))
         first += len(free)
-    options = {name: origin.eqn.params[name] for name in ("precision", "preferred_element_type")}
-    product = _finished(origin, lax.dot_general(own[0], own[1], (([0], [0]), ([], [])), **options))
+    options = {name: source.eqn.params[name] for name in ("precision", "preferred_element_type")}
+    product = _finished(source, lax.dot_general(own[0], own[1], (([0], [0]), ([], [])), **options))
     # Zeros times an infinite factor would leave NaN in the padding.
     return shard_ops.with_zero_padding(product, dims, replicas)
 
 
 def _sum_of_scatters(
-    origin: _Origin,
+    source: _GradientSource,
     dims: DimShardings,
     replicas: ReplicaMesh,
     updates: jax.Array,
     indices: jax.Array,
 ) -> jax.Array:
-    eqn, group = origin.eqn, Group.of(replicas)
+    eqn, group = source.eqn, Group.of(replicas)
     table = lax.scatter_add(
         jaxprs.zeros_for(eqn.outvars[0]),
         ops.all_gather(indices, group),
@@ -184,10 +186,10 @@ def _sum_of_scatters(
         eqn.params["dimension_numbers"],
         mode=eqn.params["mode"],
     )
-    return shard_ops.take(_finished(origin, table), dims, replicas)
+    return shard_ops.take(_finished(source, table), dims, replicas)
 
 
-def _finished(origin: _Origin, x: jax.Array) -> jax.Array:
-    for eqn in origin.finishing:
+def _finished(source: _GradientSource, x: jax.Array) -> jax.Array:
+    for eqn in source.finishing:
         (x,) = jaxprs.bind(eqn, [x])
     return x
