@@ -155,6 +155,7 @@ def test_bad_arguments(strategy, tmp_path):
         ({"step": 3}, TypeError, "'step' is a int.*rx.Variable"),
         ({"tx": {"inner": optax.sgd(1.0)}}, TypeError, r"'tx'\['inner'\]"),
         ({"data": strategy.distribute_dataset([])}, TypeError, r"iter\(dataset\)"),
+        ({"data": [iter(strategy.distribute_dataset([]))]}, TypeError, "an item of its own"),
         ({"unequal": unequal}, ValueError, "'unequal'.*aggregation"),
         ({"a.b": v, "a": {"b": v}}, ValueError, "both be stored"),
         ({"../v": v}, ValueError, "Rename"),

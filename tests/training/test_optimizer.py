@@ -266,3 +266,11 @@ def test_wrong_contexts_and_arguments():
         with pytest.raises(error, match=message):
             rx.Optimizer(*args, **options)
     assert float(w) == 1
+
+
+@pytest.mark.parametrize("pairs", [zip, lambda *both: list(zip(*both))])
+def test_tensorflows_pairs_are_named_as_such(pairs):
+    weight = rx.Variable(np.ones(3, "f4"))
+    optimizer = rx.Optimizer(optax.sgd(0.1), weight)
+    with pytest.raises(ValueError, match="pairs of a gradient and a Variable"):
+        optimizer.apply_gradients(pairs([jnp.ones(3)], [weight]))

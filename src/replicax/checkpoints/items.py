@@ -99,11 +99,17 @@ class ArraysItem:
         fix = "Put other values in an `rx.Variable`, or give the class `state_variables()`."
         if isinstance(leaf, DistributedDataset):
             fix = "Pass `iter(dataset)`, and take the batches from that iterator."
+        elif _has_iterator_state(leaf):
+            fix = "An iterator must be an item of its own, and not lie inside another."
         return TypeError(
             f"Item {self.name!r}{jax.tree_util.keystr(keys)} is a {type(leaf).__name__}, but a "
             "checkpoint holds Variables, Optimizers, KeyStreams, models, trees of arrays, and "
             f"iterators with `get_state` and `set_state`. {fix}"
         )
+
+
+def _has_iterator_state(value: object) -> bool:
+    return all(hasattr(type(value), method) for method in ("get_state", "set_state"))
 
 
 def _refill(old: Any, new: Any, refilled: set[int]) -> Any:
@@ -166,8 +172,7 @@ def checked_items(items: Any) -> dict[str, Item]:
     for name, value in items.items():
         if not isinstance(name, str) or not name:
             raise TypeError(f"The name of an item must be a non-empty string, but is {name!r}.")
-        has_state = all(hasattr(type(value), method) for method in ("get_state", "set_state"))
-        is_iterator = has_state and not is_stateful(value)
+        is_iterator = _has_iterator_state(value) and not is_stateful(value)
         checked[name] = (IteratorItem if is_iterator else ArraysItem)(name, value)
     _check_names(path for group in groups_of(checked) for path in group.paths)
     return checked

@@ -128,6 +128,7 @@ class Optimizer:
             **extra_args: They go to Optax, and must be the same on all replicas. A function, such
                 as a line search's `value_fn`, takes whole parameters and all-reduces its result.
         """
+        self._parameters.refuse_pairs(grads)
         if current.replica is None or not (current.in_step or current.global_view):
             self._apply_outside_step(grads, extra_args)
         else:

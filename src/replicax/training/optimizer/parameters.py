@@ -118,6 +118,17 @@ class Parameters(ParameterTree):
         _check_variables(self.variables)
         super().__init__(tree, self.variables)
 
+    def refuse_pairs(self, grads: Any) -> None:
+        """TensorFlow's optimizers take `zip(gradients, variables)`."""
+        first = grads[0] if type(grads) in (list, tuple) and grads else None
+        second = first[1] if type(first) is tuple and len(first) == 2 else None
+        if isinstance(grads, zip) or any(second is variable for variable in self.variables):
+            raise ValueError(
+                "The gradients do not have the structure of the Optimizer's Variables: they are "
+                "pairs of a gradient and a Variable. Pass only the gradients, as `jax.grad` gives "
+                "them."
+            )
+
     def without_variables(self) -> ParameterTree:
         return ParameterTree(self._tree, self.variables)
 
