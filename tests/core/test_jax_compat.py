@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 from jax import lax
 
+import replicax as rx
 from replicax import jaxprs
 from replicax.core import jax_compat
 from replicax.parameter_server.variables.host_call import host_call
+from replicax.tracing.overlap.ordering import in_background
 
 MESH = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("i",))
 X = np.arange(2, dtype="f4")
@@ -179,3 +181,19 @@ def test_shardings_to_compare_tell_how_arrays_lie():
     arrays = [jax.device_put(jnp.ones(2), sharding) for sharding in shardings]
     assert jax_compat.shardings_to_compare(arrays) == shardings
     assert jax_compat.shardings_to_compare([*arrays, jax.random.key(0)])[:2] == shardings
+
+
+def test_collectives_in_the_background_keep_their_order():
+    """Where they do not, replicas add up different arrays, or the process crashes."""
+    strategy = rx.MirroredStrategy(jax.devices()[:2])
+    strategy._replicas.has_slow_link = True  # XLA then merges no all-reduces.
+
+    def step(arrays):
+        total = lambda x: lax.psum(x, strategy.axis_name)  # noqa: E731
+        sums = [in_background(total, x) for x in arrays[1:]]
+        return [total(arrays[0]), *(x for x, _ in sums)], [scalars for _, scalars in sums]
+
+    arrays = [jnp.full((256, 256), i, "float32") for i in range(6)]
+    for _ in range(100):
+        sums, _ = strategy.run(step, (arrays,))
+        assert [np.asarray(x.array).max() for x in sums] == [0, 2, 4, 6, 8, 10]

@@ -34,6 +34,9 @@ CPU_OPTIONS_FOR_LEAST_MEMORY = {
     **({"xla_disable_hlo_passes": "cse"} if jax.__version_info__ < (0, 12) else {}),
 }
 LONG_CPU_QUEUES_DEADLOCK = jax.__version_info__ < (0, 12)
+# Earlier, XLA's CPU runtime starts the next collective once a `cond` has handed its own to another
+# thread. Replicas can then pair different ones, which gives wrong sums or crashes.
+ORDERS_COLLECTIVES_ACROSS_THREADS = jax.__version_info__ >= (0, 12, 1)
 COMPILE_EVENTS = "/jax/core/compile/"  # How `jax.monitoring`'s names for them start.
 
 # JAX 0.10 can compute wrong values when a constraint shards 3 rows over 4 devices of a mesh with a

@@ -10,6 +10,7 @@ import pytest
 from tools import assert_close, mirrored, mlp_batches, mlp_params, row_losses, train, train_plain
 
 import replicax as rx
+from replicax.core import jax_compat
 from replicax.explanation.arguments import program_on
 from replicax.explanation.hlo import HloModule
 
@@ -224,6 +225,7 @@ def test_layers_that_cannot_be_prefetched_stay_right():
     assert_close(weights.value, train_plain(CLIPPED, stack, batches, losses))
 
 
+@pytest.mark.skipif(not jax_compat.ORDERS_COLLECTIVES_ACROSS_THREADS, reason="none is handed over")
 @pytest.mark.parametrize("rows", [(8,), (2, 4)])
 def test_a_sum_comes_last_in_its_branch(rows):
     """The runtime hands the later operations to another thread, and gloo blocks the one it gets."""

@@ -11,8 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from replicax.core import jax_compat
+
 # With more than 8 operations ready at once, the runtime hands the later half to another thread.
-_FILLERS = 12
+# Where that is not safe, a collective blocks the thread that reaches it, and less overlaps.
+_FILLERS = 12 if jax_compat.ORDERS_COLLECTIVES_ACROSS_THREADS else 0
 
 
 def true_after(values: Sequence[jax.Array]) -> jax.Array:
@@ -40,12 +43,11 @@ def in_background(
     Pass the scalars to `true_after` at the end of that work: whatever reuses their memory waits.
     """
 
-    def run(flat: jax.Array, number: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+    def run(operand: jax.Array, number: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
         fillers = [number + i for i in range(1, _FILLERS + 1)]
-        # These cost nothing, but list the collective after the fillers. JAX 0.10 drops the barrier
-        # too early for that, and without the barrier, XLA may cancel the reshapes.
-        flat, fillers = lax.optimization_barrier((flat, fillers))
-        return collective(flat.reshape(x.shape)), fillers
+        # This lists the collective after the fillers, and is gone when the program runs.
+        operand, fillers = lax.optimization_barrier((operand, fillers))
+        return collective(operand), fillers
 
     def zeros(_: jax.Array, number: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
         like = jax.eval_shape(collective, x)
@@ -53,7 +55,7 @@ def in_background(
 
     skip = _hidden(False) if skip is None else skip
     number = skip.astype(jnp.int32)  # Also the `cond`'s own index, which is so kept alive.
-    result, fillers = lax.cond(skip, zeros, run, x.reshape(1, 1, -1), number)
+    result, fillers = lax.cond(skip, zeros, run, x, number)
     return result, [number, *fillers]
 
 
