@@ -168,6 +168,20 @@ def test_like_arithmetic_on_the_members_of_a_pack_runs_once():
     assert_close(on_pack(X), np.sin(X) * 2)
 
 
+@pytest.mark.parametrize("counts", [(2, 3), (3, 2)])
+def test_choices_among_different_numbers_of_cases_share_no_kernel(counts):
+    def fn(x):
+        parts = zip(jnp.split(x, 2), counts)
+        return jnp.concatenate(
+            [lax.select_n(y.astype(int), *(y + i for i in range(n))) for y, n in parts]
+        )
+
+    x = np.float32([i % n for n in counts for i in range(3)])
+    vectorizer = Vectorizer("cpu")
+    (result,) = jaxprs.evaluate(jax.make_jaxpr(fn)(x), [jnp.asarray(x)], vectorizer.rule)
+    assert_close(result, 2 * x)
+
+
 def test_traffic_counts_loops_and_leaves_out_dead_code():
     def fn(x):
         lax.pmax(x, "i")

@@ -208,5 +208,5 @@ def _is_same_operation(eqn: jex.JaxprEqn, other: jex.JaxprEqn) -> bool:
     return (
         eqn.primitive is other.primitive
         and ((_is_fill(eqn) and _is_fill(other)) or eqn.params == other.params)
-        and all(type_of(a).dtype == type_of(b).dtype for a, b in zip(eqn.invars, other.invars))
+        and [type_of(x).dtype for x in eqn.invars] == [type_of(x).dtype for x in other.invars]
     )
