@@ -96,3 +96,32 @@ def test_the_sum_can_be_differentiated():
         return strategy.reduce("sum", strategy.run(step, (scale,))[0], axis=None)
 
     assert_close(jax.value_and_grad(total)(jnp.float32(2)), (24, 24))
+
+
+def with_buckets(x):
+    return rx.get_replica_context().all_reduce("sum", [x, x**2])
+
+
+def beside_a_norm_of_zero(x):
+    norm = jnp.linalg.norm(x - 1)
+    return sum(with_buckets(x)).sum() / 6, norm
+
+
+def beside_a_loop(x):
+    doubled = jax.lax.while_loop(lambda y: y < 10, lambda y: 2 * y, x.sum())
+    return sum(with_buckets(x)).sum() / 6, doubled
+
+
+def beside_a_bucket_of_roots(x):
+    return x.sum(), with_buckets(jnp.sqrt(x - 1))
+
+
+@pytest.mark.parametrize("step", [beside_a_norm_of_zero, beside_a_loop, beside_a_bucket_of_roots])
+@pytest.mark.parametrize("compiled", [lambda fn: fn, rx.function], ids=["eager", "function"])
+def test_a_derivative_passes_through_no_other_result(step, compiled):
+    strategy = mirrored(2)
+
+    def total(x):
+        return strategy.reduce("sum", strategy.run(step, (x,))[0], axis=None)
+
+    assert_close(compiled(jax.grad(total))(jnp.ones(3)), np.full(3, 2))

@@ -289,7 +289,8 @@ class Program:
         values = [wrap(x) if wrap else x for wrap, x in zip(wrappers, outputs)]
         if self._summed:
             for number, total in zip(self._summed, outputs[len(wrappers) :]):
-                values[number]._sum = total
+                if not isinstance(outputs[number], jax.core.Tracer):  # The sum has no derivative.
+                    values[number]._sum = total
         return self.results.build(values)
 
     def result_kinds_for(self, arguments: Arguments) -> list[Any]:

@@ -40,7 +40,9 @@ def with_result_sums(trace: Trace, replicas: ReplicaMesh) -> Trace:
     (length,) = shape_of(psum.invars[0])
 
     def summed(*members: Any) -> list[Any]:
-        (total,) = jaxprs.bind(psum, [packing.pack(members)])
+        # A derivative of the step must not reach the scalars this way: 0 times theirs may be NaN.
+        riders = lax.stop_gradient(members[-len(atoms) :])
+        (total,) = jaxprs.bind(psum, [packing.pack([*members[: -len(atoms)], *riders])])
         sums = (lax.index_in_dim(total, length + i, keepdims=False) for i in range(len(atoms)))
         return [lax.slice(total, (0,), (length,)), *sums]
 
