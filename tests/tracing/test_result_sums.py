@@ -1,5 +1,7 @@
 """A loss that is summed together with the gradients."""
 
+import copy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -125,3 +127,11 @@ def test_a_derivative_passes_through_no_other_result(step, compiled):
         return strategy.reduce("sum", strategy.run(step, (x,))[0], axis=None)
 
     assert_close(compiled(jax.grad(total))(jnp.ones(3)), np.full(3, 2))
+
+
+def test_a_copy_does_not_share_the_sum():
+    strategy = mirrored(2)
+    value, _ = strategy.run(lambda x: (x.sum(), with_buckets(x)), (jnp.ones(3),))
+    other = copy.copy(value)
+    strategy.reduce("sum", value, axis=None).delete()
+    assert_close(strategy.reduce("sum", other, axis=None), 6)

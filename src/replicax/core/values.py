@@ -174,6 +174,9 @@ class PerReplica:
         self._array.block_until_ready()
         return self
 
+    def __copy__(self) -> "PerReplica":
+        return self._spec.wrap(self._array)  # Only one of the two may give the sum away.
+
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(
             "A PerReplica holds one value for each replica, so it cannot act as one number or "
