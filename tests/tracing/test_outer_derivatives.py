@@ -61,3 +61,16 @@ def test_a_rule_that_writes_or_reads_what_its_function_does_not_is_refused():
         fn.defjvp(lambda x, t, fn=fn, factor=factor: (fn(*x), factor() * t[0]))
         with pytest.raises(RuntimeError, match="Take the gradient inside the step"):
             jax.grad(lambda x, fn=fn: strategy.run(fn, (x,)))(1.0)
+
+
+def test_a_constant_part_of_a_split_vector_gets_no_tangent():
+    def step(x, scale, fixed):
+        first, second = jnp.split(x, 2)
+        return jnp.concatenate([jnp.sqrt(first * scale), jnp.sqrt(second * fixed)])
+
+    strategy, x, ones = mirrored(2), jnp.array([1.0, 2.0, 0.0, 3.0]), jnp.ones(2)
+
+    def mean(scale):
+        return strategy.reduce("mean", strategy.run(step, (x, scale, ones)), axis=None)
+
+    assert_close(jax.jacfwd(mean)(ones), jax.jacfwd(step, 1)(x, ones, ones))

@@ -112,7 +112,7 @@ class Trace:
         packs = [x.pack if isinstance(x, PackUse) else x.packing for x in state]
         if pack := next(filter(None, packs), None):
             platform = pack.replicas.platform
-        elif platform != "cpu" or not any(map(splits_a_vector, self.jaxpr.eqns)):
+        elif platform != "cpu" or not self._writes_and_splits:
             return self.replay(state, args)  # type: ignore[arg-type, return-value]
         vectorizer = Vectorizer(platform)
         arrays = pack_sharing.unpacked(state, vectorizer.unpack)
@@ -139,6 +139,11 @@ class Trace:
         outputs = jaxprs.evaluate(self.jaxpr, args, rule)
         results, final = self.split_outputs(outputs)
         return results + outputs[len(outputs) - len(self.summed) :], final
+
+    @property
+    def _writes_and_splits(self) -> bool:
+        """A step that only reads may be differentiated, and packing gives constants a tangent."""
+        return bool(self.written) and any(map(splits_a_vector, self.jaxpr.eqns))
 
     @property
     def unshards(self) -> bool:
