@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from tools import assert_close, train_plain
+from tools import assert_close, train, train_plain
 
 import replicax as rx
 from replicax.cross_replica import link
@@ -124,3 +124,23 @@ def test_hosts_that_sum_from_rows_keep_the_same_bits(two_hosts):
         assert_close(weights, train_plain(SGD, start, BATCHES, row_losses), 1e-4, 1e-5)
         assert_close(sums, [last_loss] * 2, 1e-4)
         assert largest < START[0].nbytes / 100
+
+
+def test_sums_in_the_background_do_not_overtake_each_other(two_hosts):
+    # Gloo cannot tell the sums of equal layers apart.
+    start, batches = [*START, *(w.T for w in START)], BATCHES * 4
+
+    def work(_):
+        with (
+            mock.patch.object(startup, "is_on_loopback", lambda: False),
+            mock.patch.object(link, "SLOW_BITS_PER_SECOND", float("inf")),
+            mock.patch.object(link, "has_like_processors", lambda _: False),
+        ):
+            slow = rx.MultiWorkerMirroredStrategy()
+        return train(slow, SGD, start, batches, row_losses)[0].numpy()
+
+    def row_losses(layers, x):
+        return jnp.mean(functools.reduce(lambda x, w: jnp.tanh(x @ w), layers, x) ** 2, axis=1)
+
+    for weights in two_hosts(work):
+        assert_close(weights, train_plain(SGD, start, batches, row_losses), 1e-4, 1e-5)
