@@ -135,3 +135,13 @@ def test_a_frozen_relay_is_named_and_not_the_hosts_behind_it(monkeypatch):
     monkeypatch.setenv("REPLICAX_FAN_OUT", "1")
     ((_, finding),) = watch(lambda now: [HostStatus(), None, None], 50)
     assert "from worker 0 for" in finding.text
+
+
+def test_a_host_that_was_last_heard_compiling_is_named_once_the_chief_has_compiled():
+    def statuses(now):
+        last = HostStatus(5, compiling=True) if now < 3 else None
+        return [HostStatus(5, compiling=now < 30), HostStatus(5), last]
+
+    ((now, finding),) = watch(statuses, 60)
+    assert now == 30 + Timeouts().silence
+    assert "No sign of life from worker 1" in finding.text

@@ -75,6 +75,7 @@ class Watchdog:
         self._statuses = [HostStatus()] * len(names)
         self._heard = [now] * len(names)
         self._called_silent: set[int] = set()
+        self._chief_compiled = float("-inf")  # When it was last seen compiling.
         self._stalls: dict[int, _Stall] = {}
         self._deadlocked_since: dict[Ticket, float] = {}
         self._running = _Stall(None, now, min(NOTICE_SECONDS, timeouts.stuck / 2))
@@ -125,7 +126,12 @@ class Watchdog:
         """Warns of silent hosts. Ending the job is left to JAX's heartbeat, which needs no GIL."""
         limit = self._timeouts.silence
         silent = {host for host, heard in enumerate(self._heard) if now - heard > limit}
-        silent -= self._called_silent | {h for h, s in enumerate(self._statuses) if s.compiling}
+        silent -= self._called_silent
+        # A compile may hold the GIL. But one that far outlasts the chief's may be a last report.
+        if self._statuses[0].compiling:
+            self._chief_compiled = now
+        if now - self._chief_compiled <= limit:
+            silent -= {host for host, status in enumerate(self._statuses) if status.compiling}
         self._called_silent |= silent
         # Reports pass through other hosts, and one that is frozen silences all those below it.
         lag = REPORT_SECONDS * (1 + self._timeouts.report_stride(len(self._names)))
