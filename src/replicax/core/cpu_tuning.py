@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import platform
 import sys
@@ -10,20 +11,15 @@ from collections.abc import Iterator
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3  # From malloc.h.
 
 
-class _Allocator:
-    is_set = False
-
-
+@functools.cache
 def keep_freed_memory(spare_megabytes: int = 0) -> None:
     """Lets glibc reuse blocks of up to 64 MB, unless the environment sets its allocator.
 
     XLA allocates a step's temporaries at each call. By default glibc often hands them back to the
-    kernel in between, and the step then faults in every page again. Only the first call counts.
+    kernel in between, and the step then faults in every page again.
     """
-    is_set, _Allocator.is_set = _Allocator.is_set, True
-    if is_set or any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
-        return
-    if platform.libc_ver()[0] != "glibc":
+    is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if is_tuned or platform.libc_ver()[0] != "glibc":
         return
     # Before 2.35, glibc refuses a threshold over 32 MB, and so keeps the first.
     settings = [(_MMAP_THRESHOLD, 32), (_MMAP_THRESHOLD, 64), (_TRIM_THRESHOLD, 128)]

@@ -81,6 +81,11 @@ class ReplicaMesh:
         """One replica on each device, in the order given."""
         return cls(Mesh(np.array(devices), (axis_name,)), axis_name, hosts)
 
+    @property
+    def is_data_parallel_on_cpus(self) -> bool:
+        """Whether there are several replicas, and each is one CPU device on no further axis."""
+        return self.platform == "cpu" and self.size > 1 and not self.other_axes
+
     @functools.cached_property
     def local_devices(self) -> dict[int, list[Device]]:
         """This process's devices, by the id of the replica that they belong to."""

@@ -23,6 +23,7 @@ from replicax.core.jax_compat import AnyJaxpr
 from replicax.core.mesh import ReplicaMesh
 from replicax.jaxprs import Splice, shape_of, type_of
 from replicax.jaxprs.markers import Note, note_of
+from replicax.tracing.flat_products import product_over_rows
 from replicax.variables import shard_ops
 from replicax.variables.layout import DimShardings
 
@@ -165,8 +166,7 @@ def _sum_of_products(
         its_dims = tuple(dim for dim in moved if 0 < dim.axis <= len(free))
         own.append(shard_ops.take(ops.all_gather(rows, Group.of(replicas)), its_dims, replicas))
         first += len(free)
-    options = {name: source.eqn.params[name] for name in ("precision", "preferred_element_type")}
-    product = _finished(source, lax.dot_general(own[0], own[1], (([0], [0]), ([], [])), **options))
+    product = _finished(source, product_over_rows(source.eqn, *own))
     # Zeros times an infinite factor would leave NaN in the padding.
     return shard_ops.with_zero_padding(product, dims, replicas)
 

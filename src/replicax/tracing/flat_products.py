@@ -31,5 +31,10 @@ def _leading_axes(dot: jex.JaxprEqn) -> int:
 def _flat(dot: jex.JaxprEqn, *operands: jax.Array) -> list[jax.Array]:
     count = _leading_axes(dot)
     left, right = (lax.reshape(x, (math.prod(x.shape[:count]), *x.shape[count:])) for x in operands)
+    return [product_over_rows(dot, left, right)]
+
+
+def product_over_rows(dot: jex.JaxprEqn, left: jax.Array, right: jax.Array) -> jax.Array:
+    """Sums over the first axis of both, with the precision and the result's dtype of `dot`."""
     options = {name: dot.params[name] for name in ("precision", "preferred_element_type")}
-    return [lax.dot_general(left, right, (([0], [0]), ([], [])), **options)]
+    return lax.dot_general(left, right, (([0], [0]), ([], [])), **options)

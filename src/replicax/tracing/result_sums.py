@@ -24,10 +24,10 @@ def with_result_sums(trace: Trace, replicas: ReplicaMesh) -> Trace:
     if not all(isinstance(x, BufferStorage) for x in trace.storages):
         return trace
     closed, producers = trace.jaxpr, jaxprs.producers(trace.jaxpr)
-    found = (x for x in reversed(closed.eqns) if _sums_a_bucket(x, producers, replicas))
-    if (psum := next(found, None)) is None:
+    places = [i for i, eqn in enumerate(closed.eqns) if _sums_a_bucket(eqn, producers, replicas)]
+    if not places:
         return trace
-    earlier = closed.eqns[: next(i for i, eqn in enumerate(closed.eqns) if eqn is psum)]
+    *earlier, psum = closed.eqns[: places[-1] + 1]
     known, dtype = {var for eqn in earlier for var in eqn.outvars}, type_of(psum.invars[0]).dtype
     scalars = [
         (i, x)

@@ -27,7 +27,7 @@ def safe_to_compile(
     has_other_devices = 1 < replicas.size < replicas.mesh.size
     if has_other_devices and (divergent := divergent_control_flow(trace, per_replica, replicas)):
         trace = _replayed(trace, Lockstep(divergent, replicas.axis_name).run)
-    if replicas.platform == "cpu" and replicas.size > 1 and not replicas.other_axes:
+    if replicas.is_data_parallel_on_cpus:
         faster = with_flat_products(with_factored_sums(trace.jaxpr, replicas))
         trace = with_result_sums(dataclasses.replace(trace, jaxpr=faster), replicas)
     if replay := overlapping(trace, replicas):

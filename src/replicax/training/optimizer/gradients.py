@@ -72,7 +72,7 @@ def summed(
     if wire_dtype is not None and group.size > 1:
         real = [i for i in dense if jnp.issubdtype(local[i].dtype, jnp.floating)]
         local.update({i: local[i].astype(wire_dtype) for i in real})
-    on_cpus = replicas.platform == "cpu" and group.size > 1 and not replicas.other_axes
+    on_cpus = replicas.is_data_parallel_on_cpus
 
     def finished(i: int, total: jax.Array) -> jax.Array:
         if on_cpus and packing.bytes_of(local[i]) >= packing.LARGE_BYTES:
